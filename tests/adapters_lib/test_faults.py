@@ -273,7 +273,7 @@ def test_format_1_checkpoint_resumes_and_matches_uninterrupted_run(
     expected = adapters_lib.train_clip(
         **options, flip=True, augment=True, out=tmp_path / "uninterrupted"
     )
-    assert resumed.manifest.format_version == 2
+    assert resumed.manifest.format_version == 3
     # Not exact, because the first five steps ran on another CPU and version of torch.
     torch.testing.assert_close(
         load_weights(directory), load_weights(expected.folder), atol=1e-4, rtol=0

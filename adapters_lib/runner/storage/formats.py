@@ -2,6 +2,7 @@
 
 Format 2 names the entries of a checkpoint, which format 1 stored by position, and keeps its history
 in a separate file. Its image digests are of decoded pixels, where format 1's are of stored bytes.
+Format 3 stores the preprocessing of the model's own library. Earlier runs resize to a square.
 """
 
 import re
@@ -10,10 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# Options that a format 1 run.json may lack, with the values that such a run was trained with.
-FORMAT_1_OPTIONS = frozendict(
+# Options that an earlier run.json may lack, with the values that such a run was trained with.
+# Any other option that it lacks had its default value.
+_EARLIER_OPTIONS = frozendict(
+    classifier=frozendict(),
     clip=frozendict(augment=False, optimizer="adamw", average=0.0, awp=0.0),
     d3=frozendict(
         optimizer="adamw", average=0.0, awp=0.0, distill=0.0, warm_start=0.0, on_reject="answer"
@@ -30,8 +33,8 @@ def check_format_version(version: object, path: Path) -> None:
         )
 
 
-def migrate_format_1_config(kind: str, config: dict[str, Any]) -> dict[str, Any]:
-    return {**FORMAT_1_OPTIONS.get(kind, {}), **config}
+def migrate_config(kind: str, config: dict[str, Any]) -> dict[str, Any]:
+    return {**_EARLIER_OPTIONS.get(kind, {}), **config}
 
 
 def infer_format_1_augmentation(class_names: list[str]) -> dict[str, bool]:

@@ -23,13 +23,15 @@ from adapters_lib.runner.storage.formats import (
     FORMAT_VERSION,
     check_format_version,
     infer_format_1_augmentation,
-    migrate_format_1_config,
+    migrate_config,
 )
 
 _INPUT_DESCRIPTIONS = frozendict(
     data_fingerprint="images", class_names="class names", weights_fingerprint="pretrained weights"
 )
-_ESSENTIAL_OPTIONS = ("eps", "method", "model", "weights", "prompt")
+_ESSENTIAL_OPTIONS = frozenset(
+    {"data", "seed", "micro_batch", "eps", "method", "model", "weights", "prompt"}
+)
 
 
 def _get_versions() -> dict[str, str]:
@@ -95,11 +97,12 @@ class Run:
                 f"{path} has no valid {name!r} ({reason}). Restore the file that dac wrote."
             ) from None
         missing = sorted(set(Manifest.model_fields) - manifest.model_fields_set)
-        if missing and format_version != 1:
+        if missing and format_version == FORMAT_VERSION:
             raise ValueError(f"{path} lacks {missing[0]!r}. Restore the file that dac wrote.")
         run = cls(path.parent, manifest)
+        if format_version != FORMAT_VERSION:
+            manifest.config = migrate_config(manifest.kind, manifest.config)
         if format_version == 1:
-            manifest.config = migrate_format_1_config(manifest.kind, manifest.config)
             manifest.augmentation = infer_format_1_augmentation(manifest.class_names)
         return run
 
@@ -158,8 +161,8 @@ class Run:
         """Raise ValueError if the stored options are not valid for `config_class`."""
         config, fields = self.manifest.config, config_class.model_fields
         required = set(fields)
-        if self.manifest.format_version == 1:  # its options vary with the version that wrote it
-            required &= {*options.RecipeOptions.model_fields, *_ESSENTIAL_OPTIONS}
+        if self.manifest.format_version != FORMAT_VERSION:  # later versions added options
+            required &= _ESSENTIAL_OPTIONS
         try:
             if missing := sorted(required - set(config)):
                 raise ValueError(f"It lacks {missing[0]!r}.")
