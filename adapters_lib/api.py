@@ -1,7 +1,6 @@
 """The public functions. Each takes its command's flags as keyword arguments."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +24,7 @@ from adapters_lib.runner.options import (
 from adapters_lib.runner.options.sweeps import expand_sweep
 from adapters_lib.runner.recipe import Classifier
 from adapters_lib.runner.storage import Run
-lazy from adapters_lib.classifier import sources
+lazy from adapters_lib import models
 lazy from adapters_lib.classifier import training as classifier_training
 
 type StrPath = str | Path
@@ -44,8 +43,8 @@ def train_classifier(**options: Any) -> Run | list[Run]:
         return _train(ClassifierConfig, options)
     return _train(
         ClassifierConfig,
-        options | {"model": sources.FunctionSource(model).name},
-        lambda config: classifier_training.train_classifier(config, sources.FunctionSource(model)),
+        options | {"model": models.FunctionSource(model).name},
+        lambda config: classifier_training.train_classifier(config, models.FunctionSource(model)),
     )
 
 
@@ -130,10 +129,7 @@ def export(
     with files.create_directory_atomic(output_directory) as temporary_directory:
         recipe.export(run, classifier, temporary_directory)
         if parsed.onnx:
-            fields = asdict(recipe.get_transform(classifier))
-            transform = {
-                k: fields[k] for k in ("size", "resize_mode", "interpolation", "fill_color")
-            }
+            transform = recipe.get_transform(classifier).measure_geometry()
             path = temporary_directory / "model.onnx"
             storage.export_onnx(
                 cast(nn.Module, classifier), transform, classifier.class_names, path

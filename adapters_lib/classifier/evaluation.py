@@ -5,9 +5,10 @@ from typing import Any
 
 lazy from timm.data import ImageNetInfo
 
-from adapters_lib.classifier import building, sources
+from adapters_lib import models
 from adapters_lib.classifier.model import ImageClassifier
-from adapters_lib.classifier.weight_files import load_weights, read_weights
+from adapters_lib.models import wrapping
+from adapters_lib.models.checkpoints import Checkpoint
 from adapters_lib.runner import data, hardware, training
 from adapters_lib.runner.data.class_names import normalize_name
 from adapters_lib.runner.options import EvaluateOptions
@@ -23,14 +24,18 @@ def prepare_model(
         raise ValueError("Pass a run directory, or --model and --data.")
     if options.save or options.prompt:
         raise ValueError("--save and --prompt require a run directory.")
-    source, classes = sources.find_source(passed_model), data.read_classes(options.data)
-    state, notes = read_weights(options.weights) if options.weights else (None, {})
+    source, classes = models.find_source(passed_model), data.read_classes(options.data)
+    checkpoint = Checkpoint(options.weights) if options.weights else None
+    options, notes = (
+        wrapping.apply_notes(options, checkpoint),
+        checkpoint.notes if checkpoint else {},
+    )
     given_names = options.class_names
     names = data.read_given_names(given_names) if given_names else notes.get("class_names")
     with context.fork_rng(options.seed):
-        keeps_head = source.library != "function" and state is None
+        keeps_head = source.library != "function" and not checkpoint
         class_count = None if keeps_head else len(names or classes)
-        network = source.create_network(class_count, options.image_size, pretrained=state is None)
+        network = source.create_network(class_count, options.image_size, pretrained=not checkpoint)
     if keeps_head:
         names = names or source.read_class_names(network)
     aliases = _list_aliases(names) if names else [classes]
@@ -43,15 +48,12 @@ def prepare_model(
         )
     split = data.load_with_classes(options.data, aliases, exclude_overlap=True)
     names = names or classes
-    model = building.wrap_network(source, network, options, split, names, notes)
-    if (output_count := building.count_outputs(model)) != len(names):
-        raise ValueError(
-            f"{source.name} has {output_count} outputs for {len(names)} classes. Pass the name of "
-            "each output, in order, as --class-names."
-        )
-    if state is not None:
-        load_weights(network, state, str(options.weights))
-    training.print_status(f"Evaluating {source.name} on {model.input_format}.", context)
+    model_input = wrapping.resolve_input(source, network, options, split)
+    remedy = "Pass the name of each output, in order, as --class-names"
+    model = ImageClassifier.from_source(source, network, model_input, names, remedy)
+    if checkpoint:
+        training.print_status(wrapping.load_checkpoint(source, model, checkpoint, options), context)
+    training.print_status(f"Evaluating {source.name} on {model.describe_preprocessing()}.", context)
     return model, split, {"data": data.resolve_source(options.data), "model": source.name}
 
 

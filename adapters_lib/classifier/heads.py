@@ -1,5 +1,6 @@
-"""Finding a network's classification layer, and starting a new one at the class means."""
+"""Finding a network's classification layers, and starting new ones at the class means."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -18,27 +19,45 @@ _LOGIT_STD = 2.0
 _NORM_SAMPLES = 128
 
 
-def find_head(model: ImageClassifier) -> Head | None:
-    """Return the last linear layer or 1 x 1 convolution to run, if it gives the logits."""
-    executed: list[Head] = []
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    hooks = [m.register_forward_hook(lambda layer, *_: executed.append(layer)) for m in layers]
-    with torch.no_grad(), dac.frozen(model):
-        model(model.mean.new_zeros(2, 3, model.image_size, model.image_size))
-    for hook in hooks:
-        hook.remove()
-    shape = executed[-1].weight.shape if executed else torch.Size([0])
-    return executed[-1] if shape[0] == len(model.class_names) and shape[2:].numel() == 1 else None
+def find_heads(model: ImageClassifier) -> list[Head]:
+    """Return the linear layers or 1 x 1 convolutions that give the logits, often only one."""
+    outputs: list[tuple[Head, Tensor]] = []
+
+    def cut_graph(layer: Head, inputs: object, output: Tensor) -> Tensor:
+        outputs.append((layer, output.detach().requires_grad_()))
+        return outputs[-1][1].clone()
+
+    with ExitStack() as hooks, torch.enable_grad(), dac.frozen(model):
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                hooks.enter_context(layer.register_forward_hook(cut_graph))
+        if (logits := model(model.create_example())).requires_grad:
+            logits.sum().backward()  # which stops at the last layer on each path
+    heads = [*dict.fromkeys(layer for layer, output in outputs if output.grad is not None)]
+    shapes = {(len(head.weight), head.weight.shape[2:].numel()) for head in heads}
+    return heads if shapes == {(len(model.class_names), 1)} else []
 
 
 @torch.no_grad()
-def initialize_head(
-    model: ImageClassifier, head: Head, loader: training.EvaluationLoader, force: bool = False
+def initialize_heads(
+    model: ImageClassifier,
+    heads: list[Head],
+    loader: training.EvaluationLoader,
+    force: bool = False,
 ) -> bool:
-    """Make `head` a nearest-class-mean classifier, and return True.
+    """Make each of `heads` a nearest-class-mean classifier, and return True.
 
-    Without `force`, a head that already classifies `loader` is kept, and the result is False.
+    Without `force`, heads that already classify `loader` are kept, and the result is False.
     """
+    for head in heads:
+        if not (force := _initialize_head(model, head, loader, force)):
+            break
+    return force
+
+
+def _initialize_head(
+    model: ImageClassifier, head: Head, loader: training.EvaluationLoader, force: bool
+) -> bool:
     inputs: list[Tensor] = []
 
     def compute_features(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,11 +90,11 @@ def initialize_head(
 
 @torch.no_grad()
 def refit_to_batch_statistics(
-    model: ImageClassifier, head: Head, loader: training.EvaluationLoader
+    model: ImageClassifier, heads: list[Head], loader: training.EvaluationLoader
 ) -> None:
-    """Refit a new `head` to the features that batch norms give in training mode, on this data."""
+    """Refit new `heads` to the features that batch norms give in training mode, on this data."""
     if norms := [m for m in model.train().modules() if isinstance(m, _BatchNorm) and m.training]:
         batches = (x for x, _ in replace(loader, samples=_NORM_SAMPLES) if len(x) > 1)
         with loader.context.autocast():
             estimate_norm_statistics(model, norms, batches)
-        initialize_head(model, head, loader, force=True)
+        initialize_heads(model, heads, loader, force=True)

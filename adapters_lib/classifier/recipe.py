@@ -10,5 +10,6 @@ CLASSIFIER_RECIPE = Recipe(
     load=lambda run, weights: serialization.load_model(run, weights),
     bind_model=lambda model: lambda run, weights: serialization.load_model(run, weights, model),
     export=lambda run, model, directory: serialization.export_model(run, model, directory),
+    get_transform=lambda model: model.transform,
     has_command_prefix=False,
 )

@@ -1,19 +1,19 @@
 """Saving, loading and exporting the model of a classifier run."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from torch import nn
 
-from adapters_lib.classifier import building, heads, lora, sources
+from adapters_lib import models
 from adapters_lib.classifier.config import ClassifierConfig
-from adapters_lib.classifier.model import ImageClassifier, InputFormat
-from adapters_lib.classifier.weight_files import load_weights, read_weights
+from adapters_lib.classifier.model import ImageClassifier
+from adapters_lib.models import checkpoints, lora, wrapping
 from adapters_lib.runner import files, hardware, storage, training
-from adapters_lib.runner.lora import merge_parametrizations
 
 MODEL_FILE, ADAPTER_FILE, DESCRIPTION_FILE = (
     "model.safetensors",
@@ -22,23 +22,23 @@ MODEL_FILE, ADAPTER_FILE, DESCRIPTION_FILE = (
 )
 
 
-class ModelDescription(BaseModel):
+class ModelDescription(wrapping.ModelInput):
     """model.json. `library` and `name` identify a `ModelSource`."""
 
     library: str
     name: str
     architecture: dict[str, Any]
-    input_format: InputFormat
 
 
 def save_model(
-    session: training.Session[ClassifierConfig], model: ImageClassifier, source: sources.ModelSource
+    session: training.Session[ClassifierConfig], model: ImageClassifier, source: models.ModelSource
 ) -> None:
     description = ModelDescription(
         library=source.library,
         name=source.name,
-        architecture=source.describe_architecture(model.network),
+        architecture=source.describe_architecture(model.network, session.config.from_scratch),
         input_format=model.input_format,
+        preprocessing=model.preprocessing,
     )
     session.save_json(DESCRIPTION_FILE, description.model_dump(mode="json"))
     if session.config.lora:
@@ -61,35 +61,39 @@ def load_model(run: storage.Run, weights: str | None, passed_model: Any = None) 
             network = source.create_network(len(class_names), size, pretrained=not weights)
         else:
             network = source.restore_network(description.architecture, len(class_names))
-        arguments = source.get_call_arguments(network, size)
-        model = ImageClassifier(network, description.input_format, class_names, arguments)
-        building.select_memory_format(model)
+        model = ImageClassifier.from_source(source, network, description, class_names)
+        wrapping.select_memory_format(model)
         if not config.lora:
-            load_weights(network, state, str(path))
+            checkpoints.load_state(network, state, str(path))
             return model.eval()
-        head = heads.find_head(model)
-        if weights:
-            load_weights(network, read_weights(weights)[0], weights, head)
-        run.check_weights(compute_backbone_fingerprint(network, head))
-        lora.add_adapters(network, head, config.rank)
+        # Beside the adapters, the file holds the weights of the heads alone.
+        heads = [module for name, module in network.named_modules() if f"{name}.weight" in state]
+        candidates = (
+            checkpoints.Checkpoint(weights).find_candidates(network, heads) if weights else {}
+        )
+        for candidate in candidates.values():  # the fingerprint says which the run was trained on
+            source.load_state(network, candidate, str(weights), heads)
+            if compute_backbone_fingerprint(network, heads) == run.manifest.weights_fingerprint:
+                break
+        run.check_weights(compute_backbone_fingerprint(network, heads))
+        lora.adapt_network(network, heads, config.rank)
     storage.restore_trainable_state(network, state, path)
-    merge_parametrizations(network)
-    return model.eval()
+    lora.merge_adapters(model.eval())
+    return model
 
 
 def export_model(run: storage.Run, model: ImageClassifier, directory: Path) -> None:
     description = _read_description(run)
-    if description.library == "function":
-        sources.FunctionSource(model.network).export(model, directory)
-    else:
-        sources.create_source(description.library, description.name).export(model, directory)
+    passed_model = model.network if description.library == "function" else None
+    source = _select_source(run, description, passed_model)
+    source.export(model, model.class_names, directory)
     metadata = {"class_names": model.class_names} | asdict(model.input_format)
     files.write_json(directory / "classes.json", metadata)
 
 
-def compute_backbone_fingerprint(network: nn.Module, head: nn.Module | None) -> str:
-    """Identify the weights outside `head`, which may be new and random."""
-    return storage.compute_weights_fingerprint(network, head.parameters() if head else ())
+def compute_backbone_fingerprint(network: nn.Module, heads: Collection[nn.Module]) -> str:
+    """Identify the weights outside `heads`, which may be new and random."""
+    return storage.compute_weights_fingerprint(network, [*head.parameters() for head in heads])
 
 
 def _read_description(run: storage.Run) -> ModelDescription:
@@ -103,9 +107,9 @@ def _read_description(run: storage.Run) -> ModelDescription:
 
 def _select_source(
     run: storage.Run, description: ModelDescription, passed_model: Any
-) -> sources.ModelSource:
+) -> models.ModelSource:
     if passed_model is not None:
-        source = sources.find_source(passed_model)
+        source = models.find_source(passed_model)
         if source.library != description.library:
             raise ValueError(
                 f"{run.folder} was trained on {description.name!r}, not {source.name}."
@@ -116,4 +120,4 @@ def _select_source(
             f"{run.folder} was trained on {description.name!r}, and opening a run never executes "
             "code. Pass the model again: --model module:function, or load(run, model=...)."
         )
-    return sources.create_source(description.library, description.name)
+    return models.create_source(description.library, description.name)

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from adapters_lib.clip_lora import encoders, layers
-from adapters_lib.clip_lora.backbone import Backbone, Tokenizer
 from adapters_lib.clip_lora.config import ClipConfig
-from adapters_lib.clip_lora.lora import LoRALinear
-from adapters_lib.runner.lora import LoRAParametrization
+from adapters_lib.models import lora
+from adapters_lib.models.clip.backbone import Backbone, Tokenizer
 
 _PROMPT_BATCH_SIZE = 256
 
@@ -51,32 +50,20 @@ class ClipClassifier(nn.Module):
     @torch.no_grad()
     def scale_update(self, factor: float) -> None:
         """Multiply the learned update by `factor`, interpolating towards the pretrained weights."""
-        for adapter in self._get_adapters():
+        for adapter in lora.list_adapters(self):
             adapter.lora_B.mul_(factor)
 
     def merge_adapters(self) -> None:
         """Fold the adapters into the weights, and encode the prompts, which are now constant."""
-        layers.merge_adapters(self.eval().clip)
+        lora.merge_adapters(self.eval().clip)
         self._text_is_trainable, self.cached_text_features = False, None
         self._get_text_features()
-
-    @contextmanager
-    def disable_adapters(self) -> Iterator[None]:
-        """Compute with the pretrained weights."""
-        adapters = self._get_adapters()
-        try:
-            for adapter in adapters:
-                adapter.enabled = False
-            yield
-        finally:
-            for adapter in adapters:
-                adapter.enabled = True
 
     def train(self, mode: bool = True) -> Self:
         """Set the adapters' mode. The backbone's batch norms and dropout stay in eval mode."""
         super().train(False)
         self.training = mode
-        for adapter in self._get_adapters():
+        for adapter in lora.list_adapters(self):
             adapter.train(mode)
         return self
 
@@ -96,7 +83,7 @@ class ClipClassifier(nn.Module):
 
     @torch.no_grad()
     def compute_pretrained_features(self, images: Tensor) -> Tensor:
-        with self.disable_adapters():
+        with lora.disable_adapters(self):
             return self.compute_features(images)
 
     def compute_logits(self, features: Tensor) -> Tensor:
@@ -116,10 +103,6 @@ class ClipClassifier(nn.Module):
             self._is_frozen = was_frozen
             if self._text_is_trainable and not was_frozen:
                 self.cached_text_features = None
-
-    def _get_adapters(self) -> list[LoRALinear | LoRAParametrization]:
-        adapter_types = LoRALinear | LoRAParametrization
-        return [module for module in self.modules() if isinstance(module, adapter_types)]
 
     def _get_text_features(self) -> Tensor:
         if self._text_is_trainable and not self._is_frozen:

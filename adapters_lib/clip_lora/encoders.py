@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from adapters_lib.clip_lora.lora import FrozenLinear
+from adapters_lib.models.lora import FrozenLinear
 
 _SIZE_KEYS = frozenset({"width", "layers", "mlp_ratio", "ls_init_value"})
 _IMAGE_KEYS = _SIZE_KEYS | {"image_size", "patch_size", "head_width", "patch_dropout"}

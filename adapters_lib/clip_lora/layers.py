@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from adapters_lib.clip_lora.config import ClipConfig, Layer
-from adapters_lib.clip_lora.lora import FrozenLinear, LoRALinear
-from adapters_lib.runner.lora import LoRAParametrization, merge_parametrizations
+from adapters_lib.models.lora import FrozenLinear, add_adapter
 
 type Encoder = Literal["image", "text"]
 
@@ -40,21 +38,8 @@ def add_adapters(clip: nn.Module, encoder: Encoder, config: ClipConfig) -> None:
         )
     settings = config.rank, config.alpha, config.dropout
     for module_name, weight_name, roles in targets:
-        module, selected = clip.get_submodule(module_name), [r in config.layers for r in roles]
-        if not any(selected):
-            continue
-        if isinstance(module, FrozenLinear):
-            clip.set_submodule(module_name, LoRALinear(module, *settings))
-        else:
-            adapter = LoRAParametrization(getattr(module, weight_name), *settings, selected)
-            parametrize.register_parametrization(module, weight_name, adapter)
-
-
-def merge_adapters(clip: nn.Module) -> None:
-    for name, module in list(clip.named_modules()):
-        if isinstance(module, LoRALinear):
-            clip.set_submodule(name, module.to_frozen_linear())
-    merge_parametrizations(clip)
+        if any(selected := [role in config.layers for role in roles]):
+            add_adapter(clip, module_name, weight_name, *settings, selected)
 
 
 def _iter_weights(

@@ -5,9 +5,10 @@ from pathlib import Path
 import safetensors.torch
 from open_clip.push_to_hf_hub import save_for_hf
 
-from adapters_lib.clip_lora import backbone, encoders
+from adapters_lib.clip_lora import encoders
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.models.clip import backbone
 from adapters_lib.runner import files, storage
 
 ADAPTER_FILE = "adapter.safetensors"
@@ -31,7 +32,7 @@ def load_zero_shot_model(run: storage.Run, weights: str | None) -> ClipClassifie
 def _load_pretrained_model(
     run: storage.Run, config: ClipConfig, weights: str | None
 ) -> ClipClassifier:
-    pretrained = backbone.load_backbone(config.model, config.weights, weights)
+    pretrained = backbone.load_backbone(config.model, config.weights, weights, is_stored=True)
     run.check_weights(storage.compute_weights_fingerprint(pretrained.clip))
     return ClipClassifier(pretrained, run.manifest.class_names, config.prompt)
 
@@ -42,9 +43,7 @@ def export_model(run: storage.Run, model: ClipClassifier, directory: Path) -> No
     config_path = directory / "open_clip_config.json"
     preprocess = {"preprocess_cfg": model.clip.visual.preprocess_cfg}  # it omits fill_color
     files.write_json(config_path, files.read_json(config_path) | preprocess)
-    # safetensors refuses tensors that share memory, as tied embeddings do.
-    state = encoders.get_open_clip_state(model.clip)
-    state = {name: tensor.contiguous().clone() for name, tensor in state.items()}
+    state = storage.copy_tensors(encoders.get_open_clip_state(model.clip))
     safetensors.torch.save_file(state, directory / "open_clip_model.safetensors")
     classes = {"class_names": model.class_names, "prompt": run.manifest.config["prompt"]}
     files.write_json(directory / "classes.json", classes)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 import dac
-from adapters_lib.clip_lora import backbone, serialization, sources
+from adapters_lib.clip_lora import serialization
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.models import lora
+from adapters_lib.models.clip import backbone, sources
 from adapters_lib.runner import data, storage, training
 
 _MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 48
@@ -30,7 +32,9 @@ def train_clip(options: ClipConfig) -> storage.Run:
     )
     config = session.resolve_augmentation()
 
-    pretrained = backbone.load_backbone(config.model, config.weights)
+    pretrained = backbone.load_backbone(
+        config.model, config.weights, is_stored=bool(session.stored_config)
+    )
     weights_fingerprint = storage.compute_weights_fingerprint(pretrained.clip)
     model = ClipClassifier(pretrained, class_names, config.prompt)
     if not is_zero_shot:
@@ -78,7 +82,7 @@ def train_clip(options: ClipConfig) -> storage.Run:
         training.print_status(
             f"Attacking {len(test_loader)} test images with the {config.suite} suite.", context
         )
-        with model.disable_adapters():
+        with lora.disable_adapters(model):
             evaluation = evaluate_model()
         model.merge_adapters()
         if not is_zero_shot:

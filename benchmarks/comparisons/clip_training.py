@@ -11,9 +11,9 @@ import torchattacks
 
 import adapters_lib
 import dac
-from adapters_lib.clip_lora import backbone
 from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.clip_lora.training import build_training_config, compute_loss
+from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data, storage, training
 from benchmarks.baselines.scripts import ScriptedClip
 from benchmarks.harness.benchmark import Benchmark, Record, Table, build_training_table

@@ -15,10 +15,12 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.classifier import attacks, building, networks
+from adapters_lib.classifier import attacks, networks
 from adapters_lib.classifier import training as recipe
 from adapters_lib.classifier.config import ClassifierConfig
-from adapters_lib.classifier.model import ImageClassifier, InputFormat
+from adapters_lib.classifier.model import ImageClassifier
+from adapters_lib.models import wrapping
+from adapters_lib.models.preprocessing import InputFormat
 from adapters_lib.runner import data, files, training
 from adapters_lib.runner.data import Dataset
 from adapters_lib.runner.options import Eps, Suite
@@ -138,7 +140,7 @@ class RecipeComparison(Benchmark):
         self, method: Method, model: ImageClassifier, config: ClassifierConfig
     ) -> training.TrainingResult:
         split, context = self.dataset.train, self.context
-        ours = recipe.build_training_config(config)
+        ours = recipe.build_training_config(config, model.transform)
         stock = training.TrainingConfig(
             ours.steps, ours.batch_size, ours.micro_batch, transform=ours.transform, seed=ours.seed
         )
@@ -149,7 +151,7 @@ class RecipeComparison(Benchmark):
         if attack_name in _ATTACKS and not has_recipe:
             attack = self._build_ramped_attack(attack_name, model, ours.steps)
             return training.train(model, split, attack, stock, context=context)
-        building.select_memory_format(model)
+        wrapping.select_memory_format(model)
         train = partial(
             training.train, objective=partial(recipe.compute_loss, config=config), context=context
         )
@@ -157,7 +159,13 @@ class RecipeComparison(Benchmark):
             attack = self._build_ramped_attack(attack_name, model, ours.steps)
             return train(model, split, attack, ours)
         validation_split, split = split.split_stratified(config.validation_share)
-        loader = recipe.build_probe_loader(validation_split, config, context)
+        loader = training.EvaluationLoader(
+            validation_split,
+            model.transform,
+            context,
+            config.micro_batch,
+            recipe.PROBE_SAMPLES[config.preset],
+        )
         return train(
             model,
             split,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.clip_lora import backbone
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.training import build_training_config, compute_loss
+from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data
 from adapters_lib.runner.options import Options
 from adapters_lib.runner.training import TrainingConfig, build_small_cnn, compute_cross_entropy

@@ -9,10 +9,11 @@ lazy import timm
 from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.d3.config import AdapterName, D3Config
 from adapters_lib.runner.training.networks import build_conv_block, build_small_cnn
-lazy from adapters_lib.clip_lora import backbone, classifier
+lazy from adapters_lib.clip_lora import classifier
 lazy from adapters_lib.d3.adapter_setup import build_adapter
 lazy from adapters_lib.d3.model.backbone import Backbone
 lazy from adapters_lib.d3.model.system import D3
+lazy from adapters_lib.models.clip import backbone
 
 CLASSES = [f"thing {index}" for index in range(10)]
 CLIP_DEFAULTS = ClipConfig.parse({"data": "", "out": ""})

@@ -38,16 +38,18 @@ class Classifier:
             raise ValueError(f"Expected an 8-bit image, got mode {image.mode}.")
         image = ImageOps.exif_transpose(image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-        size, mode = self.transform["size"], self.transform["resize_mode"]
-        if mode == "shortest":  # crop the centre
-            width, height = (int(size * side / min(image.size)) for side in image.size)
-            offset = -round((width - size) / 2), -round((height - size) / 2)
-        else:  # pad, or change the aspect ratio
+        size, target, mode = (self.transform[key] for key in ("size", "resize_size", "resize_mode"))
+        if mode == "shortest":
+            width, height = (int(target * side / min(image.size)) for side in image.size)
+        else:  # fit the longer side, or change the aspect ratio
             sides = image.size if mode == "longest" else (1, 1)
-            width, height = (max(1, round(side / (max(sides) / size))) for side in sides)
-            offset = (size - width) // 2, (size - height) // 2
-        square = Image.new("RGB", (size, size), (self.transform["fill_color"],) * 3)
-        square.paste(image.resize((width, height), self.transform["interpolation"]), offset)
+            width, height = (max(1, round(side / (max(sides) / target))) for side in sides)
+        left, top = (  # crop or pad around the centre
+            -round((side - size) / 2) if side > size else (size - side) // 2
+            for side in (width, height)
+        )
+        square = Image.new("RGB", (size, size), tuple(self.transform["fill_color"]))
+        square.paste(image.resize((width, height), self.transform["interpolation"]), (left, top))
         return np.asarray(square, np.float32).transpose(2, 0, 1) / 255
 
     def predict(self, content: bytes) -> dict[str, Any]:

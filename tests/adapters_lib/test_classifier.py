@@ -12,10 +12,12 @@ from torch import nn
 
 import adapters_lib
 import dac
-from adapters_lib.classifier import attacks, building, heads
+from adapters_lib.classifier import attacks, heads
+from adapters_lib.classifier import training as classifier_training
 from adapters_lib.classifier.config import ClassifierConfig
-from adapters_lib.classifier.model import ImageClassifier, InputFormat
+from adapters_lib.classifier.model import ImageClassifier
 from adapters_lib.cli import main
+from adapters_lib.models.preprocessing import InputFormat
 from adapters_lib.runner import data, hardware, training
 from tests.adapters_lib import tiny
 
@@ -93,7 +95,7 @@ def test_small_classes_are_held_out_only_on_request(options, tmp_path, changes, 
 def test_fine_tuning_on_photos_tests_for_trivial_augment(
     options, tmp_path, monkeypatch, is_pretrained, image_size, is_tested
 ):
-    monkeypatch.setattr(building, "has_trained_norms", lambda network: is_pretrained)
+    monkeypatch.setattr(classifier_training, "has_trained_norms", lambda network: is_pretrained)
     changes = {
         "model": "adapters_lib.classifier.networks:build_small_cnn",
         "image_size": image_size,
@@ -241,13 +243,13 @@ def test_loaded_convolutional_model_runs_channels_last(classifier_run):
 
 def test_initialize_head_keeps_a_head_that_already_classifies(run, image_directory):
     model = adapters_lib.load(run, model=FUNCTION)
-    head, context = heads.find_head(model), hardware.ExecutionContext(torch.device("cpu"))
+    (head,), context = heads.find_heads(model), hardware.ExecutionContext(torch.device("cpu"))
     split, trained = data.load_dataset(image_directory).train, head.weight.detach().clone()
     loader = training.EvaluationLoader(split, data.ImageTransform(16), context, 16)
-    heads.initialize_head(model, head, loader)
+    heads.initialize_heads(model, [head], loader)
     assert head.weight.equal(trained)
     head.weight.data.zero_()
-    heads.initialize_head(model, head, loader)
+    heads.initialize_heads(model, [head], loader)
     x, y = split.load_tensors("cpu", loader.transform)
     assert model(x).argmax(1).equal(y)
 

@@ -1,7 +1,6 @@
 """The frozen ResNet-18 that every adapter shares."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +10,13 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 lazy import timm
 
 import dac
+from adapters_lib.models import create_source
+from adapters_lib.models.checkpoints import Checkpoint
 from adapters_lib.runner.hardware import WeightCache
 from adapters_lib.runner.storage import (
     compute_weights_fingerprint,
     resolve_weights_path,
-    translate_load_errors,
+    split_weights_entry,
 )
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -106,22 +107,20 @@ class Backbone(nn.Module):
 
 
 def resolve_weights(weights: str) -> str:
-    return resolve_weights_path(
-        weights, is_registered_name=not Path(weights).expanduser().is_file()
-    )
+    return resolve_weights_path(weights, not split_weights_entry(weights)[0].is_file())
 
 
 def load_backbone(weights: str, stem: str) -> Backbone:
-    name, is_file = weights.removeprefix("timm/"), Path(weights).is_file()
+    name, is_file = weights.removeprefix("timm/"), split_weights_entry(weights)[0].is_file()
     names = timm.list_pretrained("resnet18.*")
     if not is_file and name not in names:
         raise ValueError(f"{weights!r} is not a file, or one of timm's {', '.join(names)}.")
-    expected_content = "a ResNet-18 state dict from timm or torchvision"
-    with translate_load_errors(weights, expected_content), dac.fork_rng(torch.device("cpu")):
-        resnet = timm.create_model(
-            "resnet18" if is_file else name,
-            pretrained=True,
-            pretrained_cfg_overlay={"file": weights} if is_file else None,
-            num_classes=0,
-        )
+    with dac.fork_rng(torch.device("cpu")):
+        source = create_source("timm", "resnet18" if is_file else name)
+        resnet: Any = source.create_network(None, None, pretrained=not is_file)
+        if is_file:
+            checkpoint = Checkpoint(weights)
+            candidates = checkpoint.find_candidates(resnet, [resnet.fc])
+            state = candidates[checkpoint.select_entry(candidates, is_timm_model=True)]
+            source.load_state(resnet, state, weights, [resnet.fc])
         return Backbone(resnet, stem)

@@ -41,6 +41,7 @@ class Preprocessor:
             if array.dtype.kind == "f" and array.shape in ((size, size, 1), (size, size, 3)):
                 # Rounding to 8 bits would change a small perturbation.
                 return torch.from_numpy(array).permute(2, 0, 1).expand(3, -1, -1).contiguous()
+        size = self.transform.decoding_size
         raw = read_raw_image(image, size)
         levels = {
             dtype: max(self.white_levels.get(dtype, 0), infer_white_level(dtype, peak))

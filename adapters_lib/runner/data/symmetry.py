@@ -105,7 +105,7 @@ def _depends_on_direction(features: Tensor, mirrored: Tensor, y: Tensor) -> bool
 
 def _load_images(sample: Split) -> tuple[Tensor, Tensor]:
     """Return images in [-1, 1], and labels renumbered from zero."""
-    x, y = sample.load_tensors(transform=ImageTransform(_IMAGE_SIZE, resize_mode="squash"))
+    x, y = sample.load_tensors(transform=ImageTransform(_IMAGE_SIZE, squash=True))
     return 2 * x - 1, y.unique(return_inverse=True)[1]
 
 

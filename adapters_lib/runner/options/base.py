@@ -138,6 +138,8 @@ def _format_validation_errors(error: ValidationError, field_names: list[str]) ->
 class ModelInputOptions(Options):
     image_size: Annotated[int, Field(gt=0, le=4096)] | None = None
     """The side of the square images that --model takes. By default its config's, or the data's."""
+    resize: Literal["model", "square"] | None = None
+    """Resize as the model's library does, or to the centre square. See docs/train.md."""
     mean: Annotated[tuple[UnitInterval, ...], Field(min_length=1, max_length=3)] | None = None
     """Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0."""
     std: Annotated[tuple[_Std, ...], Field(min_length=1, max_length=3)] | None = None

@@ -6,12 +6,15 @@ from adapters_lib.runner.storage.onnx_export import export_onnx, require_onnx
 from adapters_lib.runner.storage.pretrained import (
     compute_weights_fingerprint,
     resolve_weights_path,
+    split_weights_entry,
     translate_load_errors,
 )
 from adapters_lib.runner.storage.runs import Manifest, Run, acquire_run, lock_directory
 from adapters_lib.runner.storage.tensors import (
+    copy_tensors,
     get_trainable_state,
     load_tensors,
+    read_safetensors,
     restore_trainable_state,
     save_tensors,
 )
@@ -24,13 +27,16 @@ __all__ = [
     "Run",
     "acquire_run",
     "compute_weights_fingerprint",
+    "copy_tensors",
     "export_onnx",
     "get_trainable_state",
     "load_tensors",
     "lock_directory",
+    "read_safetensors",
     "require_onnx",
     "resolve_weights_path",
     "restore_trainable_state",
     "save_tensors",
+    "split_weights_entry",
     "translate_load_errors",
 ]

@@ -16,7 +16,7 @@ FORMAT_VERSION = 3
 # Options that an earlier run.json may lack, with the values that such a run was trained with.
 # Any other option that it lacks had its default value.
 _EARLIER_OPTIONS = frozendict(
-    classifier=frozendict(),
+    classifier=frozendict(resize="square"),
     clip=frozendict(augment=False, optimizer="adamw", average=0.0, awp=0.0),
     d3=frozendict(
         optimizer="adamw", average=0.0, awp=0.0, distill=0.0, warm_start=0.0, on_reject="answer"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+lazy from onnx_ir.passes import common as onnx_passes
 
 
 def require_onnx() -> None:
@@ -42,6 +43,8 @@ def export_onnx(
             f"torch cannot convert this model to ONNX: {reason}. Export it without --onnx."
         ) from error
     assert program is not None
+    # The exporter's debugging records hold stack traces, with this machine's paths.
+    onnx_passes.ClearMetadataAndDocStringPass()(program.model)
     program.model.metadata_props["class_names"] = json.dumps(list(class_names))
     program.model.metadata_props["transform"] = json.dumps(transform)
     program.save(path)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 
 from huggingface_hub import constants as hub_constants
 from torch import Tensor, nn
@@ -18,8 +19,18 @@ for _name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
 
 
 def resolve_weights_path(weights: str, is_registered_name: bool) -> str:
-    path = Path(weights).expanduser()
-    return str(path.resolve()) if path.exists() and not is_registered_name else weights
+    path, entry = split_weights_entry(weights)
+    if is_registered_name or not path.exists():
+        return weights
+    return str(path.resolve()) + ("" if entry is None else f"#{entry}")
+
+
+def split_weights_entry(weights: str) -> tuple[Path, str | None]:
+    """Split FILE#ENTRY, unless a file has that whole name."""
+    file_name, separator, entry = weights.rpartition("#")
+    if separator and not Path(weights).expanduser().exists():
+        return Path(file_name).expanduser(), entry
+    return Path(weights).expanduser(), None
 
 
 @contextmanager
@@ -28,6 +39,8 @@ def translate_load_errors(weights: str, expected_content: str) -> Iterator[None]
         yield
     except Exception as error:  # torch, safetensors and the hub each raise their own types
         reason = summarize_error(error)
+        if isinstance(error, UnpicklingError):  # whose message suggests an unsafe load
+            reason = "it holds more than tensors and plain data, and dac never executes code"
         remedy = (
             f"Pass {expected_content}"
             if Path(weights).exists()

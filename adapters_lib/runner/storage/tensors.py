@@ -15,12 +15,23 @@ from adapters_lib.runner.storage.formats import FORMAT_VERSION, check_format_ver
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
     """Write `tensors`, with `notes` as JSON in the file's metadata."""
-    cpu_tensors = {  # copies, because safetensors refuses tied weights
+    metadata = {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}
+    files.write_atomic(path, safetensors.torch.save(copy_tensors(tensors), metadata))
+
+
+def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return contiguous copies on the CPU. safetensors refuses tied weights."""
+    return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
-    metadata = {"format_version": str(FORMAT_VERSION), "notes": json.dumps(notes)}
-    files.write_atomic(path, safetensors.torch.save(cpu_tensors, metadata))
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return (tensors, metadata). The tensors are copies, which outlive a change to the file."""
+    with safetensors.safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
@@ -32,9 +43,7 @@ def read_tensor_file(path: Path) -> tuple[dict[str, Tensor], Any, int]:
     if not path.exists():
         raise ValueError(f"{path} is missing. If the run is unfinished, repeat its command.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
+        tensors, metadata = read_safetensors(path)
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated or corrupt ({error}). Copy it again, or train into a new --out."

@@ -25,6 +25,7 @@ class Session[Config: RecipeOptions]:
 
     Attributes:
         config: `options` with the preset applied, `data` resolved and `overrides` set.
+        stored_config: The options of the run that is being resumed, if any.
     """
 
     def __init__(self, options: Config, **overrides: Any) -> None:
@@ -32,6 +33,7 @@ class Session[Config: RecipeOptions]:
         device_type, bf16 = self.context.device.type, self.context.bf16
         has_run = (options.out.expanduser() / "run.json").is_file()
         self._existing_run = storage.Run.open(options.out) if has_run else None
+        self.stored_config = self._existing_run.manifest.config if self._existing_run else {}
         if run := self._existing_run:
             run.check_kind(options.kind)
             run.check_config(type(options))

@@ -4,11 +4,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dac
-from adapters_lib.clip_lora import backbone, encoders, sources
+from adapters_lib.clip_lora import encoders
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
-from adapters_lib.clip_lora.lora import LoRALinear
 from adapters_lib.clip_lora.training import build_curriculum, compute_loss
+from adapters_lib.models.clip import backbone, sources
+from adapters_lib.models.lora import LoRALinear
 from adapters_lib.runner.data import ImageArray, Split
 from adapters_lib.runner.storage import get_trainable_state
 from adapters_lib.runner.training import TrainingConfig, train
@@ -108,11 +109,11 @@ def test_base_weights_are_bit_identical_after_training(clip_options):
 
 def test_attack_caches_merged_weights_and_text_until_it_ends(adapted, monkeypatch):
     (model, _), x, calls = adapted, images(3, (3, 16, 16)), []
-    for owner, name in ((encoders, "encode_prompts"), (LoRALinear, "_compute_merged_weight")):
+    for owner, name in ((encoders, "encode_prompts"), (LoRALinear, "add_update")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, f=original, n=name: calls.append(n) or f(*a))
     dac.PGD(model, steps=5)(x, [0, 1, 2])
-    assert (calls.count("encode_prompts"), calls.count("_compute_merged_weight")) == (1, 24)
+    assert (calls.count("encode_prompts"), calls.count("add_update")) == (1, 24)
     for tensor in get_trainable_state(model).values():
         tensor.data.mul_(2)
     with dac.frozen(model):

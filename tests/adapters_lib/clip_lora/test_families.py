@@ -9,9 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import adapters_lib
-from adapters_lib.clip_lora import backbone
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data
 from tests.adapters_lib import tiny
 

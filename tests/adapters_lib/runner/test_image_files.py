@@ -59,16 +59,13 @@ def test_decode_applies_orientation_and_mode(tmp_path, name, save, expected):
 
 
 @pytest.mark.parametrize("size", [(57, 40), (33, 61), (9, 14), (32, 32)])
-@pytest.mark.parametrize("resize_mode", ["shortest", "longest", "squash"])
-@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-def test_resize_matches_open_clip(tmp_path, size, resize_mode, interpolation):
+def test_resize_matches_open_clip(tmp_path, size):
     image = Image.fromarray(COLOUR).resize(size)
     image.save(tmp_path / "a.png")
-    options = {"resize_mode": resize_mode, "fill_color": 90}
-    expected = open_clip.image_transform(
-        32, False, (0, 0, 0), (1, 1, 1), interpolation=interpolation, **options
-    )(image)
-    transform = ImageTransform(32, interpolation=Image.Resampling[interpolation.upper()], **options)
+    expected, transform = (
+        open_clip.image_transform(32, False, (0, 0, 0), (1, 1, 1))(image),
+        ImageTransform(32),
+    )
     array = ImageArray(np.asarray(image).transpose(2, 0, 1)[None], 255)
     for images in (ImageFiles([tmp_path / "a.png"]), array):
         torch.testing.assert_close(transform(images, [0])[0], expected)

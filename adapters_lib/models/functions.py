@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from adapters_lib.classifier.model import ImageClassifier
-from adapters_lib.classifier.sources.base import ModelSource
-from adapters_lib.classifier.weight_files import save_weights
+from adapters_lib.models.base import ModelSource
+from adapters_lib.models.checkpoints import save_weights
+from adapters_lib.models.image_model import ImageModel
 
 _FUNCTION_NAME = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 
@@ -48,8 +48,8 @@ class FunctionSource(ModelSource):
             )
         return network.cpu()
 
-    def export(self, model: ImageClassifier, directory: Path) -> None:
-        notes = asdict(model.input_format) | {"class_names": model.class_names}
+    def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
+        notes = asdict(model.input_format) | {"class_names": class_names}
         save_weights(model.network, directory / "model.safetensors", notes)
 
 

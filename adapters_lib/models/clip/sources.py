@@ -7,7 +7,6 @@ from typing import Any
 
 import open_clip
 
-from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.runner.storage import resolve_weights_path
 
 HUB_PREFIX, DIRECTORY_PREFIX = "hf-hub:", "local-dir:"
@@ -33,8 +32,8 @@ class ModelSource:
     preprocess: dict[str, Any] = field(default_factory=dict)
 
 
-def resolve_options(options: ClipConfig) -> dict[str, str]:
-    """Return the values of `model` and `weights` for run.json."""
+def resolve_options(options: Any) -> dict[str, str]:
+    """Return the values of `model` and `weights` for run.json, from a recipe's `options`."""
     model, weights = options.model, options.weights
     given = {getattr(options, name) for name in {"model", "weights"} & options.model_fields_set}
     complete = [value for value in given if value.startswith((HUB_PREFIX, DIRECTORY_PREFIX))]

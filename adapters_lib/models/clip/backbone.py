@@ -10,12 +10,14 @@ from typing import Any
 import open_clip
 import torch
 from open_clip.model_traits import traits_from_config
+from open_clip.transform import PreprocessCfg
 from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from adapters_lib.clip_lora.checkpoint_files import load_checkpoint
-from adapters_lib.clip_lora.sources import ModelSource, find_source
+from adapters_lib.models.clip.checkpoint_files import load_checkpoint
+from adapters_lib.models.clip.sources import ModelSource, find_source
+from adapters_lib.models.preprocessing import LibraryTransform
 from adapters_lib.runner.data import ImageTransform
 from adapters_lib.runner.terminal import summarize_error
 
@@ -32,16 +34,17 @@ class Backbone:
 
     def build_transform(self) -> ImageTransform:
         config = self.clip.visual.preprocess_cfg
+        transform = open_clip.transform.image_transform_v2(PreprocessCfg(**config), is_train=False)
         is_bilinear = config["interpolation"] == "bilinear"
-        return ImageTransform(
-            open_clip.utils.to_2tuple(config["size"])[0],
-            resize_mode=config["resize_mode"],
-            interpolation=Image.Resampling.BILINEAR if is_bilinear else Image.Resampling.BICUBIC,
-            fill_color=config["fill_color"],
-        )
+        interpolation = Image.Resampling.BILINEAR if is_bilinear else Image.Resampling.BICUBIC
+        library = LibraryTransform(transform, 3, interpolation)
+        return ImageTransform(library.input_format.image_size, library=library)
 
 
-def load_backbone(model: str, weights: str, moved_weights: str | None = None) -> Backbone:
+def load_backbone(
+    model: str, weights: str, moved_weights: str | None = None, is_stored: bool = False
+) -> Backbone:
+    """Only the weights of a stored run, which its fingerprint checks, may need resizing."""
     source = find_source(model, weights, moved_weights)
     with _translate_errors("configuration", source):
         architecture = open_clip.get_model_config(source.name)
@@ -52,7 +55,7 @@ def load_backbone(model: str, weights: str, moved_weights: str | None = None) ->
     with _translate_errors("model", source), _SkipRandomInit():
         clip = _create_model(source)
     if source.is_local:
-        load_checkpoint(clip, source.name, source.weights)
+        load_checkpoint(clip, source.name, source.weights, is_stored)
     return Backbone(clip.requires_grad_(False).eval(), architecture, tokenizer)
 
 

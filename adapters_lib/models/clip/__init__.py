@@ -1,0 +1,1 @@
+"""open_clip's models, with the tokenizer and the preprocessing of their weights."""
