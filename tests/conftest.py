@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from adapters_lib.runner import data
-from adapters_lib.runner.training import TrainingConfig, build_small_cnn, train
+from adapters_lib.runner.training import Method, TrainingConfig, build_small_cnn, train
 from dac import PGD, Curriculum
 from tests.helpers import DEVICE, images, tiny_cnn
 
@@ -56,5 +56,5 @@ def digits():
     """A CNN trained at eps=0.1, with 120 test images. Tests must not modify it."""
     torch.manual_seed(0)
     dataset, network = data.load_dataset("digits"), build_small_cnn(1, 10).to(DEVICE)
-    train(network, dataset.train, Curriculum(PGD(network, 0.1), 80), TrainingConfig(80, 64))
+    train(Method(network, Curriculum(PGD(network, 0.1), 80)), dataset.train, TrainingConfig(80, 64))
     return network.eval(), *dataset.test[:120].load_tensors(DEVICE)

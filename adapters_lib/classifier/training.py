@@ -1,18 +1,19 @@
 """From options to a finished classifier run."""
 
 import hashlib
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 
 import dac
 from adapters_lib import models
-from adapters_lib.classifier import attacks, serialization
+from adapters_lib.classifier import serialization
+from adapters_lib.classifier.architecture import compute_architecture_fingerprint
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.classifier.heads import find_heads, initialize_heads, refit_to_batch_statistics
 from adapters_lib.classifier.model import ImageClassifier
@@ -20,7 +21,7 @@ from adapters_lib.models import lora, wrapping
 from adapters_lib.models.checkpoints import Checkpoint
 from adapters_lib.runner import data, storage, training
 
-PROBE_SAMPLES = frozendict(cpu=256, gpu=1000)
+_PROBE_SAMPLES = frozendict(cpu=256, gpu=1000)
 _HEAD_SAMPLES, _MIN_HEAD_SHOTS, _MAX_HEAD_SHOTS = 1000, 4, 100
 _WARM_UP = 0.05
 
@@ -41,8 +42,11 @@ def train_classifier(
     with context.fork_rng(config.seed):
         model, heads, is_pretrained = _build_model(source, config, train_split, session)
         fingerprint = _compute_fingerprint(model, heads, is_pretrained or config.lora)
+        architecture = compute_architecture_fingerprint(model, model.image_size)
         if config.lora:
             lora.adapt_network(model.network, heads, config.rank)
+    is_opaque = source.library == "function" and not weights
+    initial = _compute_initial_fingerprint(source, model) if is_opaque else fingerprint
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{config.model} has no parameter with requires_grad=True to train.")
     has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
@@ -50,95 +54,91 @@ def train_classifier(
         len(train_split), model.image_size, is_pretrained, has_batch_norm, options.model_fields_set
     )
     config = session.resolve_augmentation()
+    method = build_method(model.to(context.device), config)
     training_config = build_training_config(config, model.transform)
-    curriculum = attacks.build_curriculum(model.to(context.device), config)
+    training_config = replace(training_config, keep_best=bool(validation_split and method.attack))
     wrapping.select_memory_format(model)
-    test_loader = training.EvaluationLoader(
-        dataset.test, model.transform, context, config.micro_batch, config.test_samples
-    )
+    test_loader = session.create_loader(dataset.test, model.transform, config.test_samples)
 
     def train_and_evaluate() -> None:
-        count = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        training.print_status(
-            f"Training {count:,} parameters of a {'pretrained' if is_pretrained else 'new'} model "
-            f"on {len(train_split)} images of {len(model.class_names)} classes, "
-            f"for {config.steps} steps at learning rate {config.lr:g} "
-            f"({config.preset} preset; {context}).",
-            context,
-        )
+        session.print_status(f"The model is {'pretrained' if is_pretrained else 'new'}.")
         shots = min(max(_HEAD_SAMPLES // len(model.class_names), _MIN_HEAD_SHOTS), _MAX_HEAD_SHOTS)
         sample = train_split.sample_per_class(shots, config.seed)[0]
-        head_loader = replace(test_loader, split=sample, samples="all")
+        head_loader = session.create_loader(sample, model.transform)
         has_new_head = is_pretrained and initialize_heads(model, heads, head_loader)
-        evaluate = partial(
-            training.evaluate_classifier, model, test_loader, config.eps, config.suite
+        baseline = (
+            {"before_training": session.evaluate(model, test_loader)} if is_pretrained else {}
         )
-        baseline = {"before_training": evaluate()} if is_pretrained else {}
         if has_new_head:
             refit_to_batch_statistics(model, heads, head_loader)
-        result = session.train(
-            config.method,
-            model,
-            train_split,
-            curriculum,
-            replace(training_config, keep_best=bool(validation_split) and curriculum is not None),
-            partial(compute_loss, config=config),
-            replace(
-                test_loader,
-                split=validation_split or train_split,
-                samples=PROBE_SAMPLES[config.preset],
-            ),
-            config.eps,
-        )
+        probe = build_probe(test_loader, validation_split or train_split, config)
+        session.train(config.method, method, train_split, training_config, probe)
         serialization.save_model(session, model, source)
         lora.merge_adapters(model.eval())
-        training.print_status(
-            f"Attacking {len(test_loader)} test images with the {config.suite} suite.", context
-        )
-        session.finish(
-            model,
-            test_loader,
-            config.eps,
-            {config.method: result},
-            {"trained": train_split, "validated": validation_split},
-            evaluation=evaluate() | baseline,
-        )
+        splits = {"trained": train_split, "validated": validation_split}
+        evaluation = session.evaluate(model, test_loader) | baseline
+        session.finish(model, test_loader, splits, evaluation=evaluation)
 
-    return session.execute(model.image_size, fingerprint, train_and_evaluate)
+    return session.execute(
+        model.image_size,
+        fingerprint,
+        train_and_evaluate,
+        architecture_fingerprint=architecture,
+        initial_fingerprint=initial,
+    )
 
 
-def compute_loss(
-    model: nn.Module, clean: Tensor, attacked: Tensor, y: Tensor, *, config: ClassifierConfig
-) -> tuple[Tensor, Tensor]:
-    if config.objective == "at":
-        logits = model(attacked)
-        return functional.cross_entropy(logits, y, label_smoothing=config.label_smoothing), logits
-    clean_logits, logits = model(torch.cat([clean, attacked])).chunk(2)
-    if smoothing := config.label_smoothing:
-        class_count = logits.shape[1]
-        y = functional.one_hot(y, class_count) * (1 - smoothing) + smoothing / class_count
-    objective = dac.objectives.trades if config.objective == "trades" else dac.objectives.mart
-    return objective(clean_logits, logits, y, beta=config.beta), logits
+@dataclass(eq=False, kw_only=True)
+class ClassifierMethod(training.Method):
+    """Cross-entropy on attacked images, TRADES or MART."""
+
+    config: ClassifierConfig
+
+    def compute_loss(
+        self, batch: training.Batch, adversarial: Tensor
+    ) -> tuple[Tensor, training.Metrics]:
+        config, y, smoothing = self.config, batch.y, self.config.label_smoothing
+        if config.objective == "at":
+            logits = self.model(adversarial)
+            loss = functional.cross_entropy(logits, y, label_smoothing=smoothing)
+        else:
+            clean_logits, logits = self.model(torch.cat([batch.x, adversarial])).chunk(2)
+            if smoothing:
+                class_count = logits.shape[1]
+                y = functional.one_hot(y, class_count) * (1 - smoothing) + smoothing / class_count
+            objective = getattr(dac.objectives, config.objective)
+            loss = objective(clean_logits, logits, y, beta=config.beta)
+        return loss, training.compute_metrics(logits, batch.y)
+
+
+def build_method(model: ImageClassifier, config: ClassifierConfig) -> ClassifierMethod:
+    options = config.model_dump(include={"method", "eps", "steps", "attack", "attack_steps"})
+    return ClassifierMethod(model, training.build_curriculum(model, **options), config=config)
 
 
 def build_training_config(
     config: ClassifierConfig, transform: data.ImageTransform
 ) -> training.TrainingConfig:
-    values = config.model_dump()
-    if values["shift"] >= values["image_size"]:
-        raise ValueError(f"--shift must be less than the image size, {config.image_size}.")
-    flags = {name: bool(values[name]) for name in ("flip", "augment")}
-    transform = replace(transform, crop=values["crop"], shift=values["shift"], **flags)
-    shared = {k: values[k] for k in training.TrainingConfig.__annotations__ if k in values}
-    return training.TrainingConfig(
-        **shared, schedule="cosine", warm_up=_WARM_UP, transform=transform
+    if (config.shift or 0) >= transform.size:
+        raise ValueError(f"--shift must be less than the image size, {transform.size}.")
+    flags = {"flip": bool(config.flip), "augment": bool(config.augment)}
+    transform = replace(transform, **config.model_dump(include={"crop", "shift"}) | flags)
+    return training.TrainingConfig.from_options(
+        config, schedule="cosine", warm_up=_WARM_UP, transform=transform
     )
+
+
+def build_probe(
+    loader: training.EvaluationLoader, split: data.Split, config: ClassifierConfig
+) -> training.Probe:
+    samples = _PROBE_SAMPLES[config.preset]
+    return training.Probe(replace(loader, split=split, samples=samples), config.eps)
 
 
 def _check_options(config: ClassifierConfig, source: models.ModelSource) -> None:
     dac.Threat(config.eps)
     if config.attack != "pgd":
-        training.find_attack_class(config.attack)
+        training.parse_attack_name(config.attack)
     if config.from_scratch and (config.weights or config.lora or source.library == "function"):
         raise ValueError(
             "--from-scratch requires a timm or Hugging Face --model, without --weights or --lora."
@@ -200,3 +200,12 @@ def _compute_fingerprint(model: ImageClassifier, heads: list[Any], needs_values:
         return serialization.compute_backbone_fingerprint(model.network, heads)
     shapes = [(name, *tensor.shape) for name, tensor in model.network.state_dict().items()]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def _compute_initial_fingerprint(source: models.ModelSource, model: ImageClassifier) -> str:
+    """A function may return any weights, random or not, so those under one seed identify it."""
+    with dac.fork_rng(torch.device("cpu"), seed=0):
+        network = source.create_network(len(model.class_names), None, False)
+    return storage.compute_weights_fingerprint(
+        network, filter(is_lazy, network.state_dict(keep_vars=True).values())
+    )

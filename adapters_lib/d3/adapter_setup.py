@@ -1,9 +1,8 @@
-"""The model, attack, training config and objective of each named adapter."""
+"""The model, method and training config of each named adapter."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,23 +44,50 @@ def copy_into_reverse_adapter(source: Adapter, adapter: Adapter) -> None:
         )  # RCE's logits are negated and smaller
 
 
-def build_curriculum(name: str, adapter: Adapter, config: D3Config) -> dac.Curriculum | None:
-    if not is_robust(name):
-        return None
-    eps = config.eps * (config.overshoot if is_reverse(name) else 1)
-    steps, loss = config.attack_steps, build_attack_loss(name, config)
-    if config.method == "pgd":
-        fixed = dac.PGD(
-            adapter, eps, steps=steps, alpha=training.compute_pgd_step_size(eps, steps), loss=loss
-        )
-        return training.build_fixed_curriculum(fixed)
-    attack, duration = dac.PGD(adapter, eps, steps=steps, loss=loss), get_step_count(name, config)
-    if config.eps_ramp is not None:
-        return dac.Curriculum(attack, eps_ramp=max(1, math.ceil(config.eps_ramp * duration)))
-    curriculum = dac.Curriculum(attack, duration)
-    if is_reverse(name):
-        curriculum.rule.eps_scheduler = RescaledAdaptiveEps(duration, is_warm_started(name, config))
-    return curriculum
+@dataclass(eq=False, kw_only=True)
+class AdapterMethod(training.Method):
+    """`loss` on attacked images, with a fraction `distill` of each label from `teacher`."""
+
+    loss: dac.losses.Loss
+    teacher: Adapter | None
+    distill: float
+
+    def compute_loss(
+        self, batch: training.Batch, adversarial: Tensor
+    ) -> tuple[Tensor, training.Metrics]:
+        y = batch.y
+        if self.teacher is not None:
+            with torch.no_grad(), dac.frozen(self.teacher):
+                soft_labels = (self.teacher(batch.x) / _TEACHER_TEMPERATURE).softmax(1)
+            one_hot = functional.one_hot(y, soft_labels.shape[1]).to(soft_labels)
+            y = one_hot.lerp(soft_labels, self.distill)
+        logits = self.model(adversarial)
+        return self.loss(logits, y).mean(), training.compute_metrics(logits, batch.y)
+
+
+def build_method(
+    name: AdapterName, adapters: Mapping[AdapterName, Adapter], config: D3Config
+) -> AdapterMethod:
+    """ra-ce's teacher is `adapters["ca-ce"]`, if present. It must be trained first."""
+    steps = get_step_count(name, config)
+    curriculum = training.build_curriculum(
+        adapters[name],
+        config.method if is_robust(name) else "clean",
+        config.eps * (config.overshoot if is_reverse(name) else 1),
+        steps,
+        attack_steps=config.attack_steps,
+        eps_ramp=config.eps_ramp,
+        loss=build_attack_loss(name, config),
+    )
+    if curriculum and is_reverse(name) and config.method == "dac" and config.eps_ramp is None:
+        curriculum.rule.eps_scheduler = RescaledAdaptiveEps(steps, is_warm_started(name, config))
+    return AdapterMethod(
+        adapters[name],
+        curriculum,
+        loss=build_adapter_loss(name, config),
+        teacher=adapters.get("ca-ce") if name == "ra-ce" and config.distill else None,
+        distill=config.distill,
+    )
 
 
 @dataclass
@@ -89,34 +115,11 @@ class RescaledAdaptiveEps(dac.rules.AdaptiveEps):
 
 
 def build_training_config(name: str, config: D3Config) -> training.TrainingConfig:
-    return training.TrainingConfig(
+    return training.TrainingConfig.from_options(
+        config,
         steps=get_step_count(name, config),
-        optimizer=config.optimizer,
-        average=config.average,
         awp=config.awp if is_robust(name) else 0,
         transform=data.ImageTransform(
             config.image_size, shift=config.shift, flip=bool(config.flip)
         ),
-        **config.model_dump(include={"batch_size", "micro_batch", "lr", "weight_decay", "seed"}),
     )
-
-
-def build_objective(
-    name: str, config: D3Config, adapters: Mapping[AdapterName, Adapter] = frozendict()
-) -> training.Objective:
-    """ra-ce's teacher is `adapters["ca-ce"]`, if present. It must be trained first."""
-    loss = build_adapter_loss(name, config)
-    teacher = adapters.get("ca-ce") if name == "ra-ce" and config.distill else None
-
-    def compute_mean_loss(
-        model: Any, clean: Tensor, attacked: Tensor, y: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        if teacher is not None:
-            with torch.no_grad(), dac.frozen(teacher):
-                soft_labels = (teacher(clean) / _TEACHER_TEMPERATURE).softmax(1)
-            one_hot = functional.one_hot(y, soft_labels.shape[1]).to(soft_labels)
-            y = one_hot.lerp(soft_labels, config.distill)
-        logits = model(attacked)
-        return loss(logits, y).mean(), logits
-
-    return compute_mean_loss

@@ -35,13 +35,16 @@ def check_calibration_size(count: int, quantile: float) -> None:
             f"{count} images are too few to calibrate on. Use at least {_MIN_IMAGES}, and "
             "preferably 1,000: add images, or in training raise --calibration-share."
         )
-    if count * (1 - quantile) < 1 - 1e-9:
-        warnings.warn(
-            f"{count} calibration images cannot estimate the {quantile} quantile, which needs "
-            f"{1 / (1 - quantile):.0f}: expect up to {1 / (count + 1):.1%} of clean images to be "
-            "rejected.",
-            stacklevel=2,
-        )
+    for text in _list_size_warnings(count, quantile):
+        warnings.warn(text, stacklevel=2)
+
+
+def _list_size_warnings(count: int, quantile: float) -> list[str]:
+    return [
+        f"{count} calibration images cannot estimate the {quantile} quantile, which needs "
+        f"{1 / (1 - quantile):.0f}: expect up to {1 / (count + 1):.1%} of clean images to be "
+        "rejected."
+    ] * (count * (1 - quantile) < 1 - 1e-9)
 
 
 @torch.no_grad()
@@ -73,6 +76,7 @@ def calibrate(
     names = system.adapter_names
     return {
         "images": len(y),
+        "warnings": _list_size_warnings(len(y), options.rejected),
         "temperatures": dict(zip(names, detector.temperatures.tolist(), strict=True)),
         "roles": [names[role] for role in detector.roles.tolist()],
         "thresholds": detector.thresholds.tolist(),

@@ -18,7 +18,6 @@ from adapters_lib.runner.options import (
     RunOptions,
     Source,
     Suite,
-    SystemAttack,
     UnitInterval,
     require_choice,
     require_positive,
@@ -26,6 +25,17 @@ from adapters_lib.runner.options import (
 
 AdapterName = Literal["ca-ce", "ca-rce", "ra-ce", "ra-rce"]
 OnReject = Literal["raise", "nan", "answer"]
+SystemAttack = Literal[
+    "transfer",
+    "adaptive",
+    "detector-aware",
+    "selective",
+    "orthogonal",
+    "consensus",
+    "routing",
+    "cw",
+    "ead",
+]
 Quantile = Annotated[float, Field(gt=0, lt=1)]
 
 _PAPER_ROLE_PREFERENCES = (

@@ -1,6 +1,8 @@
 """The D3 recipe's entry in the registry."""
 
-from adapters_lib.d3.config import D3Config, RecalibrateOptions
+from typing import get_args
+
+from adapters_lib.d3.config import D3Config, RecalibrateOptions, SystemAttack
 from adapters_lib.runner.recipe import Command, Recipe
 lazy from adapters_lib.d3 import recalibration, serialization, training
 lazy from adapters_lib.d3.evaluation import metrics
@@ -17,5 +19,5 @@ D3_RECIPE = Recipe(
             RecalibrateOptions, lambda options: recalibration.recalibrate_run(options)
         )
     },
-    has_detector=True,
+    attack_names=get_args(SystemAttack),
 )

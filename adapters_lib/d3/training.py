@@ -18,7 +18,6 @@ def train_d3(options: D3Config) -> storage.Run:
     session = training.Session(options, weights=resolve_weights(options.weights))
     config, context = session.config, session.context
     # Validate the options before the data is read.
-    dac.Threat(config.eps)
     dac.Threat(config.eps * config.overshoot)
     check_attacks(config.attacks)
     dataset, class_names = session.dataset, session.class_names
@@ -29,38 +28,27 @@ def train_d3(options: D3Config) -> storage.Run:
     config = session.resolve_augmentation()
     backbone = load_backbone(config.weights, config.stem).to(context.device)
     adapters = {
-        name: adapter_setup.build_adapter(name, backbone, len(class_names), config)
+        name: adapter_setup.build_adapter(name, backbone, len(class_names), config).to(
+            context.device
+        )
         for name in config.adapters
     }
-    transform = data.ImageTransform(config.image_size)
-    loader = training.EvaluationLoader(calibration_split, transform, context, config.micro_batch)
+    loader = session.create_loader(calibration_split, data.ImageTransform(config.image_size))
+    probe = training.Probe(replace(loader, samples=_PROBE_SAMPLES), config.eps)
 
     def train_and_evaluate() -> None:
-        training.print_status(
-            f"Training {', '.join(adapters)} on {len(train_split)} images of {len(class_names)} "
-            f"classes ({config.preset} preset; {context}).",
-            context,
-        )
-        results: dict[str, training.TrainingResult] = {}
         for name, adapter in sorted(adapters.items()):  # teachers and warm starts come first
             if adapter_setup.is_warm_started(name, config):
                 adapter_setup.copy_into_reverse_adapter(adapters["ra-ce"], adapter)
-            results[name] = session.train(
-                name,
-                adapter.to(context.device),
-                train_split,
-                adapter_setup.build_curriculum(name, adapter, config),
-                adapter_setup.build_training_config(name, config),
-                adapter_setup.build_objective(name, config, adapters),
-                replace(loader, samples=_PROBE_SAMPLES),
-                config.eps,
-            )
+            method = adapter_setup.build_method(name, adapters, config)
+            training_config = adapter_setup.build_training_config(name, config)
+            session.train(name, method, train_split, training_config, probe)
             session.save_tensors(
                 serialization.get_adapter_file(name), storage.get_trainable_state(adapter)
             )
 
         system = D3(adapters, config, class_names).to(context.device)
-        training.print_status(f"Calibrating on {len(loader)} images.", context)
+        session.print_status(f"Calibrating on {len(loader)} images.")
         calibration_summary = calibration.calibrate(system, loader)
         kde_loader = replace(loader, split=train_split, samples=_KDE_REFERENCE_SAMPLES)
         features = kde_loader.map_batches(
@@ -77,8 +65,6 @@ def train_d3(options: D3Config) -> storage.Run:
         session.finish(
             system,
             test_loader,
-            config.eps,
-            {name: results[name] for name in adapters},
             {"trained": train_split, "calibrated": calibration_split},
             evaluation=evaluate_system(
                 system, test_loader, config.eps, config.suite, config.attacks

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import dac
 from adapters_lib.operations.loading import select_classes
 from adapters_lib.registry import RECIPES, get_recipe
 from adapters_lib.runner import data, files, hardware, storage, training
-from adapters_lib.runner.options import EvaluateOptions, SystemAttack
+from adapters_lib.runner.options import EvaluateOptions
 from adapters_lib.runner.recipe import Recipe
-from adapters_lib.runner.results import EvaluationResult, format_threat
+from adapters_lib.runner.results import EvaluationResult, add_training_warnings, format_threat
 from adapters_lib.runner.storage import Run
 from dac.evaluation import example_files
 lazy from adapters_lib.classifier.evaluation import prepare_model
@@ -77,6 +77,8 @@ def _evaluate_threats(
         output_directory = options.save_examples.expanduser()
         if not is_resumed or (output_directory / "manifest.csv").exists():
             example_files.check_output_directory(output_directory)
+        # Before the first file, so that an interrupted first batch counts as resumable.
+        training.Journal(journal_directory).write("examples", [])
         output_directory.mkdir(parents=True, exist_ok=True)
         names, sources = subject.model.class_names, _list_sources(loader.subset)
         writer = example_files.ExampleWriter(output_directory, names, sources)
@@ -94,6 +96,8 @@ def _evaluate_threats(
         if len(threats) > 1:
             training.print_status(f"Evaluating at {format_threat(threat.to_dict())}.", context)
         result = evaluate_model("", subject.model, threat) | subject.details
+        if subject.run and subject.run.finished:
+            result = add_training_warnings(result, subject.run.metrics)
         results.append(
             result | {n: evaluate_model(n, m, threat) for n, m in subject.baselines.items()}
         )
@@ -112,13 +116,13 @@ def _build_threats(options: EvaluateOptions, recipe: Recipe, run: Run | None) ->
 
 def _check_attacks(options: EvaluateOptions, recipe: Recipe) -> None:
     for name in options.attacks or ():
-        if name not in get_args(SystemAttack):
-            training.parse_attack_name(name)
-        elif not recipe.has_detector and name not in ("cw", "ead"):
-            raise ValueError(
-                f"--attacks {name} requires a run with a detector. Use --suite, or name a "
-                "torchattacks class."
-            )
+        kinds = [kind for kind, other in RECIPES.items() if name in other.attack_names]
+        try:
+            if name not in recipe.attack_names:
+                training.parse_attack_name(name)
+        except ValueError as error:
+            hint = "".join(f" --attacks {name} requires a {kind} run." for kind in kinds)
+            raise ValueError(f"{error}{hint}") from None
 
 
 def _prepare_run(options: EvaluateOptions, trained: Run, recipe: Recipe) -> _Subject:

@@ -14,6 +14,10 @@ from adapters_lib.runner import files, options, results, storage
 from adapters_lib.runner.training.monitoring import format_duration
 
 _GENERATOR_TAG = b'<meta name="generator" content="dac">'
+_FLAG_DESCRIPTIONS = frozendict(
+    collapsed="checks found that clean accuracy had collapsed",
+    skipped="steps were non-finite, and were skipped",
+)
 
 
 def write_report(runs: Sequence[storage.Run], path: Path, summary_html: str) -> Path:
@@ -42,7 +46,6 @@ def write_report(runs: Sequence[storage.Run], path: Path, summary_html: str) -> 
     page = environment.get_template("page.html").render(
         summary_html=summary_html,
         runs=[_describe_run(name, run) for name, run in zip(names, runs, strict=True)],
-        collapsed=[name for name, history in series if any("collapsed" in r for r in history)],
         dynamics=[_plot_training(dict(group)) for group in groups],
         curves=_plot_curves(dict(zip(names, runs, strict=True))),
         settings=_tabulate_settings(runs),
@@ -107,6 +110,19 @@ def _tabulate_classes(run: storage.Run, result: dict[str, Any]) -> list[dict[str
     return sorted(rows, key=itemgetter("robust_accuracy", "clean_accuracy"))
 
 
+def _list_warnings(run: storage.Run) -> list[str]:
+    """Return those of the latest evaluation. Before format 3, training stored only flags."""
+    metrics = run.metrics
+    result = metrics.get("evaluation") or results.add_training_warnings({"warnings": []}, metrics)
+    return [*result["warnings"]] + [
+        f"{part}: {count} {description}."
+        for part, history in run.history.items()
+        for flag, description in _FLAG_DESCRIPTIONS.items()
+        if "warnings" not in metrics["training"][part]
+        and (count := sum(flag in r for r in history))
+    ]
+
+
 def _describe_run(name: str, run: storage.Run) -> dict[str, Any]:
     metrics, image_path = run.metrics, run.folder / "examples.png"
     result = metrics.get("evaluation")
@@ -114,6 +130,7 @@ def _describe_run(name: str, run: storage.Run) -> dict[str, Any]:
         "name": name,
         "manifest": run.manifest,
         "result": result,
+        "warnings": _list_warnings(run),
         "baseline": _describe_baseline(run),
         "classes": _tabulate_classes(run, result or {}),
         "selected_steps": {

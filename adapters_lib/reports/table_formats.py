@@ -126,10 +126,14 @@ def _build_grid(table: Table) -> _Grid:
     labels = {v: _format_value(table.pivot, v) if table.pivot else "" for v in by_value}
     counts = {len(group.runs) for group in groups}
     names = measures if table.pivot and len(counts) == 1 else [*measures, "runs"]
+    numbers = {w: n for n, w in enumerate(dict.fromkeys(*g.warnings for g in groups), 1)}
+    names = [*names, "warnings"] if numbers else names
 
     def format_cell(group: Group | None, name: str) -> str:
         if group and name == "runs":
             return str(len(group.runs))
+        if group and name == "warnings":
+            return " ".join(f"({numbers[warning]})" for warning in group.warnings) or "-"
         if not (values := group and group.values.get(name)):
             return "-"
         spread = f" ± {100 * stdev(values):.2f}" if len(values) > 1 else ""
@@ -151,7 +155,7 @@ def _build_grid(table: Table) -> _Grid:
             notes.append(f"For {table.pivot} {labels[value]}: {text}.")
     if any(group.keys.get("adapter") == "system" for group in groups):
         notes.append("The system is robust on an image unless it is wrong and not rejected.")
-    notes += dict.fromkeys(f"Warning: {text}" for group in groups for text in group.warnings)
+    notes += [f"({number}) Warning: {text}" for text, number in numbers.items()]
     headings = [("", name) for name in columns] + [(v, n) for v in labels.values() for n in names]
     return _Grid(headings, rows, [*map(escape_controls, notes)])
 

@@ -1,5 +1,6 @@
 """Runs as one table: a row for the runs that differ only in seed, at each saved evaluation."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
@@ -12,6 +13,8 @@ from adapters_lib.runner.storage import Run
 # The keys that say how a row's accuracies were measured.
 SETTING_KEYS = ("test_attack", "test_norm", "test_eps", "test_images")
 _LEADING_KEYS = ("recipe", "model", "weights", "data", "method")
+# They explain a difference between two models of one name.
+_MODEL_SCOPE_KEYS = ("model", "weights", "data", "image_size", "from_scratch")
 # They do not change the trained model, or they are keyed by their content instead.
 _IGNORED_OPTIONS = {"seed", *RecipeOptions.mutable_on_resume} - {"preset", "precision"}
 
@@ -92,19 +95,19 @@ def _is_tied(groups: Sequence[Group], name: str, pivot: str | None) -> bool:
 
 
 class _Labels:
-    """Short labels for files, equal exactly when their content is."""
+    """Short labels for files and models. Within one scope, they are equal if the content is."""
 
     def __init__(self) -> None:
-        self._labels: dict[tuple[str, Any], str] = {}
+        self._labels = defaultdict[Any, dict[Any, tuple[str, int]]](dict)
 
-    def get_label(self, kind: str, content: Any, path: str) -> str:
-        if (kind, content) not in self._labels:
-            label = name = PureWindowsPath(path).name or path  # it splits on either separator
-            taken = [other for key, other in self._labels.items() if key[0] == kind]
-            if label in taken:
-                label = f"{name} ({1 + sum(other.startswith(name) for other in taken)})"
-            self._labels[kind, content] = label
-        return self._labels[kind, content]
+    def get_label(self, scope: Any, content: Any, name: str) -> str:
+        taken = [other for other, _ in self._labels[scope].values()]
+        name, count = self._labels[scope].setdefault(content, (name, taken.count(name)))
+        return f"{name} ({count + 1})" if count else name
+
+    def get_file_label(self, scope: str, content: Any, path: Any) -> Any:
+        # PureWindowsPath splits on either separator.
+        return path and self.get_label(scope, content, PureWindowsPath(path).name or str(path))
 
 
 def _select_options(run: Run, config_class: type[RecipeOptions], labels: _Labels) -> Keys:
@@ -117,17 +120,18 @@ def _select_options(run: Run, config_class: type[RecipeOptions], labels: _Labels
         for value in [manifest.config.get(name)]
     }
     images = manifest.data_fingerprint, manifest.held_out_fingerprint
-    options["data"] = labels.get_label("data", images, config.data)
-    options["weights"] = (weights := manifest.config.get("weights")) and labels.get_label(
-        "weights", manifest.weights_fingerprint, weights
-    )
-    options["class_names"] = config.class_names and labels.get_label(
-        "class_names", tuple(manifest.class_names), str(config.class_names)
-    )
+    weights, names = manifest.weights_fingerprint, tuple(manifest.class_names)
     calibration_data = run.metrics.get("calibration", {}).get("data")
-    options["calibration_data"] = calibration_data and labels.get_label(
-        "path", calibration_data, calibration_data
-    )
+    options |= {
+        "data": labels.get_file_label("data", images, config.data),
+        "weights": labels.get_file_label("weights", weights, manifest.config.get("weights")),
+        "class_names": labels.get_file_label("class_names", names, config.class_names),
+        "calibration_data": labels.get_file_label("path", calibration_data, calibration_data),
+    }
+    if name := options.get("model"):  # every nn.Sequential has one name, and code can be edited
+        scope = tuple(map(options.get, _MODEL_SCOPE_KEYS))
+        content = manifest.architecture_fingerprint, manifest.initial_fingerprint or weights
+        options["model"] = labels.get_label(scope, content, name)
     return options
 
 
@@ -139,7 +143,9 @@ def _iter_measurements(
     for result in run.evaluations:
         source = result.get("data", own_source := run.manifest.config["data"])
         setting = {
-            "test_data": None if source == own_source else labels.get_label("path", source, source),
+            "test_data": None
+            if source == own_source
+            else labels.get_file_label("path", source, source),
             "test_attack": results.format_attack_names(result),
             "test_norm": result["threat"]["norm"],
             "test_eps": result["threat"]["eps"],

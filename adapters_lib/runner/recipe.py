@@ -71,7 +71,7 @@ class Recipe:
         bind_model: `(the user's model) -> load`, for runs that open only with `--model`.
         has_command_prefix: Whether its command is `dac KIND train` or plain `dac train`.
         extra_commands: Further `dac KIND NAME` commands, by name.
-        has_detector: Whether `dac evaluate --attacks` takes the attacks on a routed system.
+        attack_names: The recipe's own attacks, which `dac evaluate --attacks` also takes.
     """
 
     config_class: type[RecipeOptions]
@@ -87,4 +87,4 @@ class Recipe:
     bind_model: BindFunction | None = None
     has_command_prefix: bool = True
     extra_commands: Mapping[str, Command[Any]] = frozendict()
-    has_detector: bool = False
+    attack_names: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """Evaluations and predictions as plain data, which a notebook displays as tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 lazy from dac.evaluation.markup import format_html_table
@@ -40,6 +40,17 @@ def format_attack_names(result: dict[str, Any]) -> str:
     )
     added = [n for n in names if n != f"{result['suite']} suite" and not n.startswith("on ")]
     return " + ".join([format_suite_name(result["suite"]), *added])
+
+
+def add_training_warnings(result: dict[str, Any], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the evaluation `result`, with the warnings in its run's `metrics` before its own."""
+    stages = metrics["training"] | {"calibration": metrics.get("calibration", {})}
+    texts = [
+        f"{name}: {text}" if len(metrics["training"]) > 1 else text
+        for name, summary in stages.items()
+        for text in summary.get("warnings", ())
+    ]
+    return result | {"warnings": [*texts, *result["warnings"]]}
 
 
 def list_accuracies(result: dict[str, Any]) -> dict[str, dict[str, float]]:

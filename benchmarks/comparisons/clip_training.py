@@ -2,7 +2,7 @@
 
 import math
 import sys
-from functools import partial
+from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,9 +12,9 @@ import torchattacks
 import adapters_lib
 import dac
 from adapters_lib.clip_lora.config import ClipConfig
-from adapters_lib.clip_lora.training import build_training_config, compute_loss
+from adapters_lib.clip_lora.training import ClipMethod, build_training_config
 from adapters_lib.models.clip import backbone
-from adapters_lib.runner import data, storage, training
+from adapters_lib.runner import data, training
 from benchmarks.baselines.scripts import ScriptedClip
 from benchmarks.harness.benchmark import Benchmark, Record, Table, build_training_table
 
@@ -65,18 +65,18 @@ class ClipTrainingComparison(Benchmark):
         attack = torchattacks.PGD(model, steps=attack_steps)
         ramp = dac.schedules.ramp(math.ceil(_SCRIPT_RAMP_FRACTION * config.steps))
 
-        def set_eps(history: storage.History) -> None:
-            attack.eps = config.eps * ramp(len(history))
+        fractions = map(ramp, count())
+
+        def run_attack(x: torch.Tensor, y: torch.Tensor) -> Any:
+            attack.eps = config.eps * next(fractions)
             attack.alpha = attack.eps * max(2 / attack_steps, 1 / 4)
+            return attack(x, y)
 
         result = training.train(
-            model,
+            ClipMethod(model, run_attack, config=config),
             dataset.sample_few_shot(config.shots, config.seed)[0],
-            attack,
             build_training_config(config, transform),
-            objective=partial(compute_loss, config=config),
             context=context,
-            before_step=set_eps,
         )
         with torch.no_grad():
             for name, parameter in model.named_parameters():

@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.classifier import attacks, networks
+from adapters_lib.classifier import networks
 from adapters_lib.classifier import training as recipe
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.classifier.model import ImageClassifier
@@ -150,29 +150,19 @@ class RecipeComparison(Benchmark):
         attack_name, _, has_recipe = method.partition("+")
         if attack_name in _ATTACKS and not has_recipe:
             attack = self._build_ramped_attack(attack_name, model, ours.steps)
-            return training.train(model, split, attack, stock, context=context)
+            return training.train(training.Method(model, attack), split, stock, context=context)
         wrapping.select_memory_format(model)
-        train = partial(
-            training.train, objective=partial(recipe.compute_loss, config=config), context=context
+        train, own_method = (
+            partial(training.train, context=context),
+            recipe.build_method(model, config),
         )
         if has_recipe:
             attack = self._build_ramped_attack(attack_name, model, ours.steps)
-            return train(model, split, attack, ours)
+            return train(replace(own_method, attack=attack), split, ours)
         validation_split, split = split.split_stratified(config.validation_share)
-        loader = training.EvaluationLoader(
-            validation_split,
-            model.transform,
-            context,
-            config.micro_batch,
-            recipe.PROBE_SAMPLES[config.preset],
-        )
-        return train(
-            model,
-            split,
-            attacks.build_curriculum(model, config),
-            replace(ours, keep_best=True),
-            probe=training.Probe(loader, self.eps),
-        )
+        loader = training.EvaluationLoader(split, model.transform, context, config.micro_batch)
+        probe = recipe.build_probe(loader, validation_split, config)
+        return train(own_method, split, replace(ours, keep_best=True), probe=probe)
 
     def _build_ramped_attack(self, name: str, model: nn.Module, steps: int) -> training.Attack:
         fractions = map(dac.schedules.ramp(math.ceil(_RAMP_FRACTION * steps)), count())

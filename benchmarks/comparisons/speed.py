@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.clip_lora.training import compute_loss
+from adapters_lib.clip_lora.training import ClipMethod
 from adapters_lib.d3.config import AdapterName
 from adapters_lib.runner.data import ImageArray, Split
 from adapters_lib.runner.training import Attack, TrainingConfig, build_small_cnn, train
@@ -118,11 +118,11 @@ class ClipStepSpeed(Benchmark):
         return Table(["Attack steps", "Script", "dac", "Speed-up"], rows, caption)
 
     def _run_step(self, model: nn.Module, attack: Attack) -> None:
-        size, loss = self.batch_size, partial(compute_loss, config=models.CLIP_DEFAULTS)
+        size, method = self.batch_size, ClipMethod(model, attack, config=models.CLIP_DEFAULTS)
         images = np.random.default_rng(0).integers(256, size=(size, 3, 224, 224), dtype=np.uint8)
         split = Split.from_images(ImageArray(images, 255), torch.arange(size) % len(models.CLASSES))
         config = TrainingConfig(1, size, size, lr=1e-4, schedule="cosine")
-        train(model, split, attack, config, objective=loss, context=self.context)
+        train(method, split, config, context=self.context)
 
 
 class D3InferenceSpeed(Benchmark):

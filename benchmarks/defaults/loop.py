@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import dac
 from adapters_lib.runner.hardware import ExecutionContext
+from adapters_lib.runner.training import Batch
 from benchmarks.defaults.methods import Method
 from benchmarks.defaults.tasks import Task, TaskData
 from benchmarks.harness.benchmark import Record
@@ -67,7 +68,7 @@ def train_model(
         x, y = images[indices], labels[indices]
         with context.autocast():
             attacked, pass_count = run_attack(x, y)
-            loss, _ = task.objective(model, x, attacked, y)
+            loss, _ = task.objective(model).compute_loss(Batch(x, y), attacked)
         optimizer.zero_grad()
         loss.backward()
         if config.clip_norm:

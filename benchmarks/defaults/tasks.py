@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 import dac
 from adapters_lib.clip_lora.classifier import ClipClassifier
-from adapters_lib.clip_lora.training import build_training_config, compute_loss
+from adapters_lib.clip_lora.training import ClipMethod, build_training_config
 from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data
 from adapters_lib.runner.options import Options
-from adapters_lib.runner.training import TrainingConfig, build_small_cnn, compute_cross_entropy
+from adapters_lib.runner.training import Method, TrainingConfig, build_small_cnn
 from benchmarks.harness.models import CLIP_DEFAULTS
 
 type Norm = Literal["linf", "l2"]
@@ -51,7 +51,7 @@ class Task:
     Attributes:
         source: A path under `TaskSources.data_directory`, or None for the built-in digits.
         config: The steps, batch size, optimiser, schedule and transform of the training images.
-        objective: (model, clean, attacked, labels) -> (mean loss, logits).
+        objective: Builds the `Method` that has the loss, from the model.
         shots: Training images per class.
         finalize_model: Called on the trained model, before its evaluation.
     """
@@ -61,9 +61,7 @@ class Task:
     config: TrainingConfig
     eps: float
     norm: Norm = "linf"
-    objective: Callable[[Any, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = (
-        compute_cross_entropy
-    )
+    objective: Callable[[Any], Method] = Method
     shots: int | Literal["all"] = "all"
     finalize_model: Callable[[Any], None] = lambda model: None
     evaluation_batch_size: int = 1000
@@ -158,7 +156,7 @@ TASKS: frozendict[str, Task] = frozendict(
             build_clip,
             build_training_config(_CLIP, data.ImageTransform(224)),
             2 / 255,
-            objective=partial(compute_loss, config=_CLIP),
+            objective=partial(ClipMethod, config=_CLIP),
             shots=4,
             finalize_model=lambda model: model.scale_update(_CLIP.keep),
             evaluation_batch_size=128,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import dac
 from adapters_lib.runner.data import Dataset, hold_out_test_split, load_dataset
 from adapters_lib.runner.options import Eps, Precision
-from adapters_lib.runner.training import Attack, TrainingConfig, TrainingResult, train
+from adapters_lib.runner.training import Attack, Method, TrainingConfig, TrainingResult, train
 from benchmarks.harness import models
 from benchmarks.harness.benchmark import (
     Benchmark,
@@ -57,7 +57,7 @@ class SmallNetworkBenchmark(Benchmark):
 
     def build_trainer(self, build_attack: AttackFactory) -> Trainer:
         return lambda model, config: train(
-            model, self.dataset.train, build_attack(model), config, context=self.context
+            Method(model, build_attack(model)), self.dataset.train, config, context=self.context
         )
 
     def train_model(self, trainer: Trainer, seed: int) -> tuple[nn.Module, TrainingResult]:

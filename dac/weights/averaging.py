@@ -1,5 +1,6 @@
 """A moving average of a model's weights, with batch-norm statistics that match it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,60 +9,56 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dac._torch_utils.model_wrappers import unwrap_ddp
-from dac._torch_utils.validation import check_model
-from dac.weights.optimizer_hooks import call_after_step
+from dac.weights.optimizer_hooks import StepObserver, restore_names
 
 
-class WeightAverage:
-    """Averages the trainable parameters after each step of `optimizer`.
+class WeightAverage(StepObserver):
+    """Averages the trainable parameters after each optimiser step.
 
     The window grows with the run, so no duration or decay needs tuning.
 
     Args:
         model: The model in training. It changes only in `apply` and inside `applied`.
-        optimizer: The optimiser that updates it.
+        optimizer: If given, it must update `model`. The steps of any optimiser that does so count.
         horizon: The window, as a fraction of the steps so far. At 1 all steps count equally.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Any, horizon: float = 0.1) -> None:
-        check_model(model)
+    def __init__(self, model: nn.Module, optimizer: Any = None, horizon: float = 0.1) -> None:
         if not 0 < horizon <= 1:
             raise ValueError(f"horizon must be in (0, 1], got {horizon!r}.")
-        self._model, self._horizon = unwrap_ddp(model), horizon
-        self._norms = [
-            module
-            for module in self._model.modules()
+        self._horizon, self._averages = horizon, dict[str, Tensor]()
+        self._step_count = torch.zeros((), dtype=torch.long)  # a CUDA graph can increment it
+        super().__init__(model, optimizer)
+        self._norms: dict[str, Any] = {
+            name: module
+            for name, module in self._model.named_modules()
             if isinstance(module, _BatchNorm) and module.track_running_stats
-        ]
-        self._averages: list[Tensor] = []
-        self._step_count = 0
-        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
-        call_after_step(optimizer, self._update)
+        }
 
     @torch.no_grad()
     def apply(self, batches: Iterable[Any] = ()) -> None:
         """Copy the average into the model.
 
         Args:
-            batches: Model inputs, ideally a few hundred attacked training images, on which the
-                batch-norm statistics are re-estimated. Without them, the statistics are averaged
-                like the weights, which is approximate. Frozen norms keep theirs.
+            batches: Model inputs as `Curriculum` takes them, ideally a few hundred attacked
+                training images, on which the batch-norm statistics are re-estimated. Without
+                them, the statistics are averaged like the weights, which is approximate. Frozen
+                norms keep theirs.
         """
-        if not self._averages:
-            return
-        averaged = dict(zip(self._get_tensors(), self._averages, strict=True))
+        changed_names = set()
+        for name, tensor in self._get_tensors().items():
+            if not tensor.equal(average := self._averages.get(name, tensor).to(tensor)):
+                changed_names.add(name)
+                tensor.copy_(average)
         # Statistics that training never changes equal their average.
-        norms = [m for m in self._norms if not m.running_mean.equal(averaged[m.running_mean])]  # type: ignore[union-attr, index]
-        torch._foreach_copy_(list(averaged), self._averages)
-        if norms:
+        if norms := [m for n, m in self._norms.items() if f"{n}.running_mean" in changed_names]:
             estimate_norm_statistics(self._model, norms, batches)
 
     @contextmanager
     def applied(self, batches: Iterable[Any] = ()) -> Iterator[None]:
         """`apply(batches)` until the block exits, to validate or save during training."""
-        tensors = self._get_tensors()
-        tensors += [m.num_batches_tracked for m in self._norms if m.num_batches_tracked is not None]
+        counters = (norm.num_batches_tracked for norm in self._norms.values())
+        tensors = [*self._get_tensors().values(), *(c for c in counters if c is not None)]
         originals = [tensor.detach().clone() for tensor in tensors]
         try:
             self.apply(batches)
@@ -72,27 +69,40 @@ class WeightAverage:
                     tensor.copy_(original)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step_count": self._step_count, "averages": dict(enumerate(self._averages))}
+        return {"step_count": int(self._step_count), "averages": self._averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._step_count, saved = state["step_count"], state["averages"]
-        tensors = self._get_tensors() if saved else []
-        self._averages = [saved[i].to(t.device, copy=True) for i, t in enumerate(tensors)]
+        self._step_count = torch.tensor(state["step_count"])
+        self._averages = restore_names(state["averages"], [*self._get_tensors()])
 
-    def _get_tensors(self) -> list[Tensor]:
-        """Moving a model replaces its buffers, so they are looked up on each use."""
-        statistics: list[Any] = [t for m in self._norms for t in (m.running_mean, m.running_var)]
-        return [*self._parameters, *statistics]
+    def _get_tensors(self) -> dict[str, Tensor]:
+        """Layers may be unfrozen, and moving a model replaces its buffers, so this is not kept."""
+        return {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if parameter.requires_grad or name in self._averages
+        } | {
+            f"{name}.{key}": norm._buffers[key]
+            for name, norm in self._norms.items()
+            for key in ("running_mean", "running_var")
+        }
 
     @torch.no_grad()
     def _update(self) -> None:
-        # In half precision, the increments would round to zero.
-        values = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in self._get_tensors()]
-        if self._averages:
-            torch._foreach_lerp_(self._averages, values, 1 / (1 + self._horizon * self._step_count))
-        else:
-            self._averages = [value.clone() for value in values]
-        self._step_count += 1
+        pairs_by_device = defaultdict(list)
+        for name, tensor in self._get_tensors().items():
+            # In half precision, the increments would round to zero.
+            value = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+            average = self._averages[name].to(value) if name in self._averages else value.clone()
+            self._averages[name] = average
+            pairs_by_device[value.device].append((average, value))
+        for device, pairs in pairs_by_device.items():
+            self._step_count = self._step_count.to(device)
+            averages, values = zip(*pairs, strict=True)
+            increments = torch._foreach_sub(values, averages)
+            torch._foreach_div_(increments, 1 + self._horizon * self._step_count)
+            torch._foreach_add_(averages, increments)
+        self._step_count.add_(1)
 
 
 def estimate_norm_statistics(
@@ -111,7 +121,7 @@ def estimate_norm_statistics(
             if isinstance(x, Mapping):
                 model(**x)
             else:
-                model(*x) if isinstance(x, tuple) else model(x)
+                model(*x) if isinstance(x, tuple | list) else model(x)
     finally:
         for module, mode in modes.items():
             module.training = mode

@@ -26,8 +26,8 @@ class Muon(torch.optim.Optimizer):
     `lr` serves both, and any learning-rate scheduler works.
 
     Args:
-        model: Its trainable parameters are optimised.
-        lr: The learning rate.
+        model: Each of its parameters is updated whenever it has a gradient.
+        lr: The learning rate. As a tensor on the device, it lets a CUDA graph capture `step`.
         weight_decay: The decoupled weight decay of parameters with two or more dimensions.
         betas: AdamW's. The first is also Muon's momentum.
         hidden: The weights that Muon updates. By default every weight matrix and convolution
@@ -37,7 +37,7 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 4e-3,
+        lr: float | Tensor = 4e-3,
         weight_decay: float = 0.1,
         *,
         betas: tuple[float, float] = (0.9, 0.99),
@@ -50,10 +50,9 @@ class Muon(torch.optim.Optimizer):
                 f"got {lr}, {weight_decay} and {betas}."
             )
         hidden_set = set(_find_hidden_weights(model) if hidden is None else hidden)
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        others = [p for p in trainable if p not in hidden_set]
+        others = [p for p in model.parameters() if p not in hidden_set]
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trainable if p in hidden_set], "orthogonal": True},
+            {"params": [p for p in model.parameters() if p in hidden_set], "orthogonal": True},
             {"params": [p for p in others if p.ndim > 1]},
             {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
         ]
@@ -68,7 +67,8 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             if parameters := [p for p in group["params"] if p.grad is not None]:
                 update = self._step_muon if group["orthogonal"] else self._step_adamw
-                update(parameters, group)
+                lr = group["lr"]
+                update(parameters, group | {"lr": lr.squeeze() if torch.is_tensor(lr) else lr})
         return loss
 
     def _step_muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
@@ -83,18 +83,25 @@ class Muon(torch.optim.Optimizer):
         for (shape, _), pairs in buckets.items():
             weights, updates = map(list, zip(*pairs, strict=True))
             matrices = orthogonalize(torch.stack(updates).flatten(2)).to(weights[0].dtype)
-            step_size = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
-            torch._foreach_add_(weights, matrices.reshape(-1, *shape).unbind(), alpha=-step_size)
+            matrices *= group["lr"] * (_ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:])))
+            torch._foreach_sub_(weights, matrices.reshape(-1, *shape).unbind())
 
     def _step_adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        # Only the fused kernel reads a tensor lr without a host sync. It counts on the device.
+        is_fused = torch.is_tensor(group["lr"])
+        for parameter in parameters:
+            state = self.state[parameter]
+            step = state["step"] if "step" in state else torch.zeros((), device="cpu")
+            state["step"] = step.to(parameter.device if is_fused else "cpu", torch.float32)
         adamw(
             parameters,
             [p.grad for p in parameters],
             self._get_state(parameters, "exp_avg"),
             self._get_state(parameters, "exp_avg_sq"),
             [],
-            self._get_state(parameters, "step", lambda _: torch.zeros((), device="cpu")),
-            foreach=True,
+            self._get_state(parameters, "step"),
+            foreach=not is_fused,
+            fused=is_fused,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -104,15 +111,10 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _get_state(
-        self,
-        parameters: list[Tensor],
-        key: str,
-        initialize: Callable[[Tensor], Tensor] = torch.zeros_like,
-    ) -> list[Tensor]:
+    def _get_state(self, parameters: list[Tensor], key: str) -> list[Tensor]:
         for parameter in parameters:
             if key not in self.state[parameter]:
-                self.state[parameter][key] = initialize(parameter)
+                self.state[parameter][key] = torch.zeros_like(parameter)
         return [self.state[parameter][key] for parameter in parameters]
 
 

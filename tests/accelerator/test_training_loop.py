@@ -1,9 +1,18 @@
 import pytest
 import torch
+from torch import nn
 
 import dac
 from adapters_lib.runner.data import ImageArray, ImageTransform, Split
-from adapters_lib.runner.training import TrainingConfig, build_small_cnn, train
+from adapters_lib.runner.hardware import ExecutionContext
+from adapters_lib.runner.training import (
+    Batch,
+    Method,
+    Trainer,
+    TrainingConfig,
+    build_small_cnn,
+    train,
+)
 from tests.fake_accelerator import record_activity
 
 
@@ -13,28 +22,37 @@ def split():
 
 
 @pytest.mark.parametrize("micro_batch", [12, 4])
-@pytest.mark.parametrize(("attacked", "syncs_per_step"), [(False, 1), (True, 2)])
-def test_syncs_per_step(device, split, micro_batch, attacked, syncs_per_step):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("schedule", ["cosine", "one-cycle"])
+def test_unscored_step_does_not_sync(device, split, micro_batch, optimizer, schedule):
     model = build_small_cnn(3, 3).to(device)
-    attack = dac.Curriculum(dac.PGD(model, steps=1), schedule=dac.schedules.constant(0))
-    transform = ImageTransform(8, crop=0.5, flip=True)
-    config = TrainingConfig(4, 12, micro_batch, clip_norm=1, transform=transform)
-    counts = []
+    attack = dac.Curriculum(dac.PGD(model, steps=2), schedule=dac.schedules.constant(0))
+    options = {"optimizer": optimizer, "schedule": schedule, "average": 0.1, "awp": 0.01}
+    config = TrainingConfig(9, 12, clip_norm=1, **options)
+    trainer, method = Trainer(model, config, ExecutionContext(device)), Method(model, attack)
+    x, y = split.load_tensors(device)
+    batch = [*map(Batch, x.split(micro_batch), y.split(micro_batch), strict=True)]
+    trainer.run_step(method, batch)
     with record_activity(allow_float64=False) as activity:
-        train(
-            model,
-            split,
-            attack if attacked else None,
-            config,
-            on_step=lambda history: counts.append(activity.sync_count),
-        )
-    assert torch.tensor(counts).diff().tolist() == [syncs_per_step] * 3, activity.syncs
+        for _ in range(3):
+            trainer.run_step(method, batch)
+    assert activity.sync_count == 0, activity.syncs
+
+
+def test_loop_reads_statistics_for_several_steps_at_once(device, split, monkeypatch):
+    monkeypatch.setattr("adapters_lib.runner.training.loop._READ_INTERVAL_SECONDS", 1e3)
+    model, counts = nn.Sequential(nn.Flatten(), nn.Linear(192, 3)).to(device), []
+    config = TrainingConfig(60, transform=ImageTransform(8, crop=0.5, flip=True))
+    with record_activity(allow_float64=False) as activity:
+        model.register_forward_pre_hook(lambda *_: counts.append(activity.sync_count))
+        history = train(Method(model), split, config).history
+    assert (len(history), len(set(counts[48:]))) == (60, 4), activity.syncs
 
 
 def test_non_finite_step_is_skipped(device, split):
     model, multipliers = build_small_cnn(3, 3).to(device), iter([1, torch.nan, 1])
     model[0][0].register_forward_hook(lambda module, inputs, output: output * next(multipliers))
     with pytest.warns(UserWarning, match="Step 1 had a non-finite gradient"):
-        result = train(model, split, None, TrainingConfig(3))
+        result = train(Method(model), split, TrainingConfig(3))
     assert result.summarize()["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())

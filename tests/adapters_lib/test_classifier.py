@@ -12,7 +12,7 @@ from torch import nn
 
 import adapters_lib
 import dac
-from adapters_lib.classifier import attacks, heads
+from adapters_lib.classifier import heads
 from adapters_lib.classifier import training as classifier_training
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.classifier.model import ImageClassifier
@@ -261,7 +261,7 @@ def test_torchattacks_class_stays_in_the_budget(name):
     model = ImageClassifier(build_network(4), InputFormat(16), list("abcd")).eval()
     options = {"data": "", "out": "", "model": "", "method": "pgd", "attack": name, "eps": 0.05}
     config = ClassifierConfig.parse(options | {"attack_steps": None if name == "FGSM" else 10})
-    curriculum = attacks.build_curriculum(model, config)
+    curriculum = classifier_training.build_method(model, config).attack
     assert isinstance(curriculum, dac.Curriculum)
     assert 0 < (curriculum(IMAGES, model(IMAGES).argmax(1)) - IMAGES).abs().max() <= 0.05 + 1e-6
 

@@ -121,7 +121,7 @@ def test_each_attack_alone_matches_torchattacks(clip_run, image_directory, capsy
     [
         ({"attacks": "FSGM"}, "Did you mean"),
         ({"attacks": "PGD:step=3"}, "no setting 'step'"),
-        ({"attacks": "routing"}, "requires a run with a detector"),
+        ({"attacks": "routing"}, "requires a d3 run"),
         ({"norm": "l2"}, "requires --eps"),
         ({"eps": 0.001, "save_examples": "unused"}, "less than one grey level"),
         ({"save_examples": FORMATS}, "not empty"),

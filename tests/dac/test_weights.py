@@ -1,4 +1,7 @@
 import copy
+import pickle
+from collections import UserDict, namedtuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ from torch import nn
 
 from dac import Muon, WeightAverage, WeightPerturbation
 from dac.weights.muon import orthogonalize
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, read_code_blocks
 
 
 def build_mlp():
@@ -62,8 +65,106 @@ def test_muon_selects_hidden_convolutions_and_no_embeddings():
         nn.Conv2d(3, 4, 3), nn.Embedding(5, 4), nn.Conv2d(4, 4, 3), nn.Linear(4, 4), nn.Linear(4, 2)
     )
     model.positional_embedding = nn.Parameter(torch.zeros(5, 4))
-    model[3].requires_grad_(False)
-    assert Muon(model).param_groups[0]["params"] == [model[2].weight]
+    assert Muon(model).param_groups[0]["params"] == [model[2].weight, model[3].weight]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_muon_with_a_tensor_lr_matches_a_float_lr(shape):
+    models = [model := build_mlp(), copy.deepcopy(model)]
+    for model, lr in zip(models, (0.01, torch.full(shape, 0.01, device=DEVICE)), strict=True):
+        optimizer = Muon(model, lr)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in range(2):
+            run_step(model, optimizer, scheduler)
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-4, rtol=0)
+
+
+def test_a_layer_that_is_unfrozen_later_is_updated_averaged_and_perturbed():
+    model, iterates = build_mlp(), []
+    model[:3].requires_grad_(False)
+    optimizer = Muon(model)
+    average, perturbation = WeightAverage(model, horizon=1), WeightPerturbation(model)
+    for step in range(4):
+        model[:3].requires_grad_(step > 0)
+        run_step(model, optimizer)
+        iterates.append(model[1].weight.detach().clone())
+    assert not iterates[1].equal(iterates[0])
+    with perturbation:
+        assert not model[1].weight.equal(iterates[-1])
+    average.apply()  # the first trained value also stands for the frozen step
+    torch.testing.assert_close(model[1].weight, torch.stack([iterates[1], *iterates[1:]]).mean(0))
+
+
+@pytest.mark.parametrize("replacement", ["new optimizer", "pickle", "deepcopy", "state_dict"])
+def test_average_and_perturbation_follow_a_replaced_optimizer(replacement):
+    def build_objects(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        return (
+            model,
+            optimizer,
+            WeightAverage(model, optimizer),
+            WeightPerturbation(model, optimizer),
+        )
+
+    def run_steps(model, optimizer, average, perturbation):
+        for _ in range(3):
+            with perturbation:
+                run_step(model)
+            optimizer.step()
+
+    objects = build_objects(build_mlp())
+    expected = build_objects(copy.deepcopy(objects[0]))
+    run_steps(*objects)
+    if replacement == "new optimizer":
+        objects = objects[0], torch.optim.SGD(objects[0].parameters(), 0.01), *objects[2:]
+    elif replacement == "state_dict":
+        states, objects = [item.state_dict() for item in objects], build_objects(build_mlp())
+        for item, state in zip(objects, states, strict=True):
+            item.load_state_dict(state)
+    else:
+        objects = (
+            pickle.loads(pickle.dumps(objects))
+            if replacement == "pickle"
+            else copy.deepcopy(objects)
+        )
+    for items in objects, expected, expected:
+        run_steps(*items)
+    for items in objects, expected:
+        items[2].apply()
+    torch.testing.assert_close(objects[0].state_dict(), expected[0].state_dict(), atol=0, rtol=0)
+
+
+def test_average_loads_a_state_that_is_keyed_by_index():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.BatchNorm1d(2))
+    average = WeightAverage(model)
+    averages = {index: torch.full((2,), index + 2.0) for index in range(4)}
+    average.load_state_dict({"step_count": 5, "averages": averages})
+    average.apply()
+    assert [t[0].item() for t in list(model[1].state_dict().values())[:4]] == [2, 3, 4, 5]
+
+
+class ScaledNorm(nn.BatchNorm1d):
+    def forward(self, x, scale):
+        return super().forward(x * scale)
+
+
+@pytest.mark.parametrize(
+    "build_batch",
+    [
+        lambda *values: values,
+        lambda *values: list(values),
+        namedtuple("Inputs", "x scale"),
+        lambda x, scale: UserDict(scale=scale, x=x),
+    ],
+)
+def test_average_takes_each_batch_structure(build_batch):
+    model, x = ScaledNorm(3), torch.rand(8, 3)
+    average, optimizer = WeightAverage(model), Muon(model)
+    for _ in range(2):
+        model(x, 1).sum().backward()
+        optimizer.step()
+    average.apply([build_batch(x, 2)])
+    torch.testing.assert_close(model.running_mean, 2 * x.mean(0))
 
 
 def test_average_is_the_mean_at_horizon_one_and_applied_restores_the_model():
@@ -127,3 +228,33 @@ def test_perturbation_follows_the_previous_gradient_and_is_undone():
     torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
     with pytest.raises(RuntimeError, match="after the block"), perturbation:
         run_step(model, optimizer)
+
+
+@pytest.mark.slow
+def test_lightning_recipe_in_the_manual_matches_a_plain_loop_after_resuming(tmp_path):
+    import lightning
+
+    exec(read_code_blocks(Path(__file__).parents[2] / "docs/weights.md")[-1], namespace := {})
+    plain = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    batches = [(torch.rand(5, 6), torch.randint(3, (5,))) for _ in range(4)]
+    modules = [namespace["Robust"](copy.deepcopy(plain)) for _ in range(3)]
+    for module in modules:
+        module.curriculum.attack.random_start = False
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    settings |= {"accelerator": "cpu", "accumulate_grad_batches": 2}
+    (trainer := lightning.Trainer(max_epochs=1, **settings)).fit(modules[0], loader)
+    trainer.save_checkpoint(path := tmp_path / "half.ckpt")
+    lightning.Trainer(max_epochs=2, **settings).fit(modules[1], loader, ckpt_path=path)
+
+    reference, optimizer = modules[2], Muon(modules[2].model)
+    for index, batch in enumerate(batches * 2):
+        with reference.perturbation:
+            (reference.training_step(batch) / 2).backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+            reference.curriculum.step()
+    for module in modules[1:]:
+        module.average.apply()
+    torch.testing.assert_close(modules[1].state_dict(), reference.state_dict())

@@ -15,12 +15,7 @@ from adapters_lib.d3.evaluation.margins import compute_target_margin, select_tar
 from adapters_lib.d3.model.losses import build_adapter_loss
 from adapters_lib.d3.model.system import D3
 from adapters_lib.runner.options import Norm
-from adapters_lib.runner.training import (
-    build_fixed_curriculum,
-    build_named_attack,
-    find_attack_class,
-    instantiate_attack,
-)
+from adapters_lib.runner.training import build_fixed_curriculum, build_named_attack
 
 _SCORE_WEIGHT = 1.0
 _MAX_CLEAN_MARGIN = 3.0  # log-odds above which a clean adapter contributes no gradient
@@ -226,11 +221,10 @@ def run_minimum_norm_attack(
 ) -> AttackResult:
     """C&W or EAD on the primary adapter. Success is measured after projection into eps."""
     primary = system.adapters[system.adapter_names[int(system.detector.roles[0])]]
-    attack = instantiate_attack(find_attack_class(name), primary, eps, 100, len(system.class_names))
+    threat = dac.Threat(eps, norm)
+    attack = build_named_attack(name, primary, threat, len(system.class_names), x.shape[2], 100)
     images = build_fixed_curriculum(attack)(x, y)
-    return AttackResult(
-        images, score_images(system, dac.Threat(eps, norm).project(x, images), y).success_mask
-    )
+    return AttackResult(images, score_images(system, threat.project(x, images), y).success_mask)
 
 
 def run_named_attack(

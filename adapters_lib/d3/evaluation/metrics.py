@@ -28,7 +28,7 @@ _MARGIN_ATTACK_STEPS = 10
 
 def check_attacks(names: Sequence[str]) -> None:
     for name in {"cw", "ead"} & set(names):
-        training.find_attack_class(name)
+        training.parse_attack_name(name)
 
 
 @torch.no_grad()

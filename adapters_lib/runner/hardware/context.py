@@ -64,9 +64,9 @@ class ExecutionContext:
         """Fork the generators and seed them from `keys`, so that no RNG state needs saving."""
         return dac.fork_rng(self.device, seed=hash(keys) % 2**63)
 
-    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
-        if self.process_count > 1:
-            flat = torch.cat([tensor.flatten() for tensor in tensors])
+    def all_reduce_mean(self, tensors: Sequence[Tensor]) -> None:
+        if self.process_count > 1 and tensors:
+            flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.process_count
             distributed.all_reduce(flat)
             for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(part.view(tensor.shape))

@@ -22,7 +22,6 @@ from adapters_lib.runner.options.commands import (
     PredictOptions,
     ReportOptions,
     RunOptions,
-    SystemAttack,
 )
 from adapters_lib.runner.options.recipe_options import Presets, RecipeOptions
 from adapters_lib.runner.options.requirements import (
@@ -54,7 +53,6 @@ __all__ = [
     "Seed",
     "Source",
     "Suite",
-    "SystemAttack",
     "UnitInterval",
     "format_flag",
     "require_choice",

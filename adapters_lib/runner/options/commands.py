@@ -2,7 +2,7 @@
 
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 from tyro.conf import Positional
@@ -20,18 +20,6 @@ from adapters_lib.runner.options.base import (
     Source,
     Suite,
 )
-
-SystemAttack = Literal[
-    "transfer",
-    "adaptive",
-    "detector-aware",
-    "selective",
-    "orthogonal",
-    "consensus",
-    "routing",
-    "cw",
-    "ead",
-]
 
 
 class RunOptions(Options):

@@ -1,6 +1,7 @@
 """The run directory: its manifest, its results and its write lock."""
 
 import platform
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -27,7 +28,11 @@ from adapters_lib.runner.storage.formats import (
 )
 
 _INPUT_DESCRIPTIONS = frozendict(
-    data_fingerprint="images", class_names="class names", weights_fingerprint="pretrained weights"
+    data_fingerprint="images",
+    class_names="class names",
+    weights_fingerprint="model's shapes or pretrained weights",
+    architecture_fingerprint="model's layers",
+    initial_fingerprint="model's initial weights",
 )
 _ESSENTIAL_OPTIONS = frozenset(
     {"data", "seed", "micro_batch", "eps", "method", "model", "weights", "prompt"}
@@ -50,7 +55,9 @@ class Manifest(BaseModel):
     """run.json. `classes` are the data's own names, and `class_names` the readable ones.
 
     `augmentation` holds the options that were chosen from the images. `white_levels` holds the
-    sample value of white, for each dtype of the image files with more than 8 bits.
+    sample value of white, for each dtype of the image files with more than 8 bits. For a model
+    that its name does not identify, `architecture_fingerprint` covers the operations of a forward
+    pass, and `initial_fingerprint` the weights that training starts from under seed 0.
     """
 
     format_version: int = FORMAT_VERSION
@@ -62,6 +69,8 @@ class Manifest(BaseModel):
     data_fingerprint: str
     held_out_fingerprint: str | None = None
     weights_fingerprint: str
+    architecture_fingerprint: str = ""
+    initial_fingerprint: str = ""
     augmentation: dict[str, bool] = {}
     white_levels: dict[str, PositiveFloat] = {}
     versions: dict[str, str] = Field(default_factory=_get_versions)
@@ -228,20 +237,32 @@ def _initialize_directory(directory: Path, manifest: Manifest, stack: ExitStack)
         raise ValueError(
             f"Cannot write {directory}: {error.strerror}. Use another --out."
         ) from error
-    if path.exists() and (differences := _diff_manifests(Run.open(directory).manifest, manifest)):
+    run = Run.open(directory) if path.exists() else Run(directory, manifest)
+    if differences := _diff_manifests(run, manifest):
         raise ValueError(
             f"{directory} holds a run with other settings ({'; '.join(differences[:6])}). "
             "Use a new --out, or delete that directory."
         )
-    if not Run(directory, manifest).finished:  # a resumed run stores its changed options
-        files.write_json(path, manifest.model_dump())
+    if not run.finished:  # a resumed run stores its changed options
+        if (initial := run.manifest.initial_fingerprint) not in ("", manifest.initial_fingerprint):
+            # A script that builds its module unseeded could otherwise never resume.
+            warnings.warn(
+                f"{directory} was started from other initial weights, and resumes from its "
+                "checkpoint. To train from the given ones, use a new --out.",
+                stacklevel=1,
+            )
+        files.write_json(path, manifest.model_dump() | {"initial_fingerprint": initial})
 
 
-def _diff_manifests(old: Manifest, new: Manifest) -> list[str]:
-    if old.kind != new.kind:
-        return [f"it is a {old.kind} run"]
+def _diff_manifests(run: Run, new: Manifest) -> list[str]:
+    old, names = run.manifest, set(_INPUT_DESCRIPTIONS)
+    run.check_kind(new.kind)
+    if not run.finished:
+        names.remove("initial_fingerprint")
+        if old.versions != new.versions:  # a library may compute the same with other operations
+            names.remove("architecture_fingerprint")
     return options.RecipeOptions.diff_configs(old.config, new.config) or [
         f"the {description} differ"
         for name, description in _INPUT_DESCRIPTIONS.items()
-        if getattr(old, name) != getattr(new, name)
+        if name in names and getattr(old, name) not in ("", getattr(new, name))
     ]

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from torch import nn, optim
 
 import dac
 from adapters_lib.runner.data import ImageTransform
+from adapters_lib.runner.options import Options
 
 _FINAL_LR = 1e-6
 
@@ -25,6 +26,7 @@ class TrainingConfig:
         average: The `horizon` of a `dac.WeightAverage` that is validated and returned, or 0.
         awp: The `size` of a `dac.WeightPerturbation`, or 0.
         keep_best: Return the weights that were best on the probe, which must then be held out.
+        replay: On a GPU, replay the backward pass and the update as CUDA graphs.
     """
 
     steps: int
@@ -41,6 +43,12 @@ class TrainingConfig:
     average: float = 0.0
     awp: float = 0.0
     keep_best: bool = False
+    replay: bool = False
+
+    @classmethod
+    def from_options(cls, options: Options, **overrides: Any) -> Self:
+        """Take each field from `overrides`, or else from the option with the same name."""
+        return cls(**options.model_dump(include=set(cls.__match_args__)) | overrides)
 
     def build_optimizer(
         self, model: nn.Module
@@ -48,6 +56,11 @@ class TrainingConfig:
         optimizer: optim.Optimizer
         if self.optimizer == "muon":
             optimizer = dac.Muon(model, self.lr, self.weight_decay)
+            optimizer.param_groups = [  # checkpoints index the trainable parameters only
+                group | {"params": trainable}
+                for group in optimizer.param_groups
+                if (trainable := [p for p in group["params"] if p.requires_grad])
+            ]
         else:
             parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
             optimizer = optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, fused=True)

@@ -4,17 +4,15 @@ import math
 import sys
 import time
 import warnings
-from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
-from typing import Self
 
 from torch import nn
 
 from adapters_lib.runner import hardware, storage
 from adapters_lib.runner.terminal import escape_lines
 from adapters_lib.runner.training.evaluation import EvaluationLoader, measure_curve
-from dac.evaluation.progress import StageProgress, show_progress
+from dac.evaluation.progress import StageProgress
 
 _PROBES_PER_RUN = 8
 _STEPS_BEFORE_ESTIMATE = 5
@@ -43,37 +41,24 @@ class Probe:
         return {"clean_accuracy": clean, "robust_accuracy": robust}
 
 
-@dataclass
 class TrainingMonitor:
-    """A context manager, and the loop's `on_step`. It prints and logs the history's last record."""
+    """The loop's `on_step`. It prints and logs the history's last record."""
 
-    name: str
-    model: nn.Module
-    steps: int
-    probe: Probe
-    log: hardware.LogFunction
-    _steps_since_start: int = 0
-
-    def __enter__(self) -> Self:
+    def __init__(
+        self, name: str, model: nn.Module, steps: int, probe: Probe, log: hardware.LogFunction
+    ) -> None:
+        self.name, self.steps, self.probe, self.log = name, steps, probe, log
+        self.progress, self._steps_since_start = StageProgress(name, steps, "steps"), 0
         start_time = time.perf_counter()
-        self._initial_accuracy = self.probe.measure_accuracy(self.model)
-        self._probe_seconds = time.perf_counter() - start_time
-        self._probe_interval = self.probe.get_interval(self.steps)
-        self._progress, self._exit_stack = (
-            StageProgress(self.name, self.steps, "steps"),
-            ExitStack(),
+        self._initial_accuracy = probe.measure_accuracy(model)
+        self._probe_seconds_per_step = (time.perf_counter() - start_time) / probe.get_interval(
+            steps
         )
-        is_main_process = self.probe.loader.context.is_main_process
-        self._exit_stack.enter_context(show_progress(self._progress, is_main_process))
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._exit_stack.close()
 
     def __call__(self, history: storage.History) -> None:
         step, record, context = len(history), history[-1], self.probe.loader.context
         self._steps_since_start += 1
-        self._progress.completed = step
+        self.progress.completed = step
         if step == 1:
             record |= {f"initial_{key}": value for key, value in self._initial_accuracy.items()}
             record["probe_samples"] = len(self.probe.loader)
@@ -94,9 +79,7 @@ class TrainingMonitor:
 
     def _format_remaining_time(self, history: storage.History) -> str:
         recent = history[-min(self._steps_since_start, 20) :]
-        step_seconds = (
-            median(r["seconds"] for r in recent) + self._probe_seconds / self._probe_interval
-        )
+        step_seconds = median(r["seconds"] for r in recent) + self._probe_seconds_per_step
         return (
             f"about {format_duration((self.steps - len(history)) * step_seconds)} of training left"
         )

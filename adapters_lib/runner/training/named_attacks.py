@@ -3,7 +3,6 @@
 import ast
 import inspect
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from fractions import Fraction
@@ -14,7 +13,6 @@ from torch import nn
 lazy import torchattacks
 
 import dac
-from adapters_lib.runner.training.attacks import compute_pgd_step_size
 from dac.attacks.torchattacks_traits import TRAITS, UNSUPPORTED, AttackTraits
 
 # EAD's default search, nine rounds from 0.001, mostly tries constants too small to succeed.
@@ -41,29 +39,6 @@ def find_attack_class(name: str) -> Any:
     return classes[key]
 
 
-def instantiate_attack(
-    attack_class: Any,
-    model: nn.Module,
-    eps: float,
-    level: int,
-    class_count: int,
-    overrides: Mapping[str, Any] = frozendict(),
-) -> Any:
-    """Build `attack_class` with `level` steps, passing only the settings that it takes."""
-    traits = TRAITS.get(attack_class.__name__, AttackTraits())
-    settings: dict[Any, Any] = {
-        **_EAD_SEARCH,
-        traits.eps_attribute or "eps": eps,
-        traits.potency: level,
-        "alpha": compute_pgd_step_size(eps, level) if traits.eps_attribute else None,
-        "n_classes": class_count,
-        **overrides,
-    }
-    parameters = inspect.signature(attack_class).parameters
-    known = {k: v for k, v in settings.items() if k in parameters and v is not None}
-    return attack_class(model, **known)
-
-
 def parse_attack_name(text: str) -> tuple[Any, dict[str, Any]]:
     """Return the class and the settings in `text`, such as "PGD" or "PGD:steps=20,alpha=1/255"."""
     name, _, assignments = text.partition(":")
@@ -83,24 +58,46 @@ def parse_attack_name(text: str) -> tuple[Any, dict[str, Any]]:
 
 
 def build_named_attack(
-    text: str, model: nn.Module, threat: dac.Threat, class_count: int, image_size: int
+    text: str,
+    model: nn.Module,
+    threat: dac.Threat,
+    class_count: int,
+    image_size: int,
+    level: int | None = None,
 ) -> Any:
-    """Build the attack that `text` names. Its results still need projecting into `threat`."""
+    """Build the attack that `text` names. Its results still need projecting into `threat`.
+
+    `level` replaces the class's default strength.
+    """
     attack_class, settings = parse_attack_name(text)
     traits = TRAITS.get(attack_class.__name__, AttackTraits())
     parameters, eps = inspect.signature(attack_class).parameters, threat.max_eps
-    if "norm" in parameters:
-        settings["norm"] = threat.norm.capitalize()
-    elif traits.eps_attribute and traits.norm != threat.norm:
+    if "norm" not in parameters and traits.eps_attribute and traits.norm != threat.norm:
         # The corners of the L-infinity ball lie on the L2 sphere.
         eps *= (math.sqrt(3) * image_size) ** (1 if traits.norm == "l2" else -1)
     strength = parameters.get(traits.potency or "")
-    level = settings.get(strength.name, strength.default) if strength else 1
+    if level and not strength:
+        raise ValueError(f"--attack-steps has no effect on {text}, which has one level.")
+    level = settings.get(strength.name, level or strength.default) if strength else 1
     if not isinstance(level, int) or level < 1:
         raise ValueError(f"{traits.potency} must be an integer >= 1 in {text!r}, got {level!r}.")
-    attack = instantiate_attack(attack_class, model, eps, level, class_count, settings)
+    defaults: dict[Any, Any] = {
+        **_EAD_SEARCH,
+        traits.eps_attribute or "eps": eps,
+        traits.potency: level,
+        "alpha": compute_pgd_step_size(eps, level) if traits.eps_attribute else None,
+        "n_classes": class_count,
+        "norm": threat.norm.capitalize(),
+    }
+    known = {k: v for k, v in (defaults | settings).items() if k in parameters and v is not None}
+    attack = attack_class(model, **known)
     attack.__name__ = text
     return attack
+
+
+def compute_pgd_step_size(eps: float, steps: int) -> float:
+    """Return eps / 4, or a larger step if `steps` of those cannot reach the ball's boundary."""
+    return eps * max(1 / 4, 1.25 / steps)
 
 
 def _parse_value(text: str) -> Any:

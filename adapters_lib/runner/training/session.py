@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from adapters_lib.runner import data, files, hardware, storage
-from adapters_lib.runner.options import RecipeOptions
-from adapters_lib.runner.results import list_accuracies
+from adapters_lib.runner.options import Count, RecipeOptions
+from adapters_lib.runner.results import add_training_warnings, list_accuracies
 from adapters_lib.runner.training import evaluation, loop, monitoring
 from adapters_lib.runner.training.config import TrainingConfig
+from adapters_lib.runner.training.method import Method
+from dac.evaluation.progress import show_progress
 
 _CURVE_EPS_FACTORS = (0.5, 1, 1.5, 2)
 _MAX_CURVE_SAMPLES = 256
@@ -26,6 +28,7 @@ class Session[Config: RecipeOptions]:
     Attributes:
         config: `options` with the preset applied, `data` resolved and `overrides` set.
         stored_config: The options of the run that is being resumed, if any.
+        results: The result of each call of `train`, by its name.
     """
 
     def __init__(self, options: Config, **overrides: Any) -> None:
@@ -43,6 +46,7 @@ class Session[Config: RecipeOptions]:
             config = options.apply_preset(device_type, bf16)
         overrides["data"] = data.resolve_source(config.data)
         self.config = config.model_copy(update=overrides)
+        self.results: dict[str, loop.TrainingResult] = {}
 
     @cached_property
     def dataset(self) -> data.Dataset:
@@ -71,11 +75,16 @@ class Session[Config: RecipeOptions]:
         return {name: tests[name](self.dataset.train) for name in names}
 
     def execute(
-        self, image_size: int, weights_fingerprint: str, train_run: Callable[[], None]
+        self,
+        image_size: int,
+        weights_fingerprint: str,
+        train_run: Callable[[], None],
+        **fields: Any,
     ) -> storage.Run:
         """Lock the run directory, and call `train_run` unless the run is already finished.
 
         `weights_fingerprint` identifies the pretrained weights, and is "" if there are none.
+        `fields` are further entries of the manifest.
         """
         config, context, directory = self.config, self.context, self.config.out.expanduser()
         hardware.check_trackers(config.log_with)
@@ -90,6 +99,7 @@ class Session[Config: RecipeOptions]:
             weights_fingerprint=weights_fingerprint,
             augmentation=self._augmentation,
             white_levels=self.dataset.white_levels,
+            **fields,
         )
         tracker_names = config.log_with if context.is_main_process else ()
         with (
@@ -99,19 +109,16 @@ class Session[Config: RecipeOptions]:
         ):
             if self._run.finished:
                 data.check_test_images(self.dataset, self._run)
-                monitoring.print_status(
+                self.print_status(
                     f"{directory} is already finished, and is left unchanged. For another "
-                    "evaluation, use `dac evaluate --save`.",
-                    context,
+                    "evaluation, use `dac evaluate --save`."
                 )
                 return self._run
             self._print_data_choices()
             try:
                 train_run()
             except KeyboardInterrupt:
-                monitoring.print_status(
-                    f"Stopped. Repeat the command to resume {directory}.", context
-                )
+                self.print_status(f"Stopped. Repeat the command to resume {directory}.")
                 raise
         return self._run
 
@@ -119,40 +126,54 @@ class Session[Config: RecipeOptions]:
         if self.config.class_names:
             pairs = zip(self.dataset.classes, self.class_names, strict=True)
             text = data.format_names([f"{old} -> {new!r}" for old, new in pairs], limit=50)
-            monitoring.print_status(f"Class names: {text}.", self.context)
+            self.print_status(f"Class names: {text}.")
         if self._augmentation:
             flags = (f"--{'' if on else 'no-'}{name}" for name, on in self._augmentation.items())
-            monitoring.print_status(f"Chosen from the images: {' '.join(flags)}.", self.context)
+            self.print_status(f"Chosen from the images: {' '.join(flags)}.")
+
+    def print_status(self, text: str) -> None:
+        monitoring.print_status(text, self.context)
+
+    def create_loader(
+        self, split: data.Split, transform: data.ImageTransform, samples: Count = "all"
+    ) -> evaluation.EvaluationLoader:
+        batch_size = self.config.micro_batch
+        return evaluation.EvaluationLoader(split, transform, self.context, batch_size, samples)
 
     def train(
         self,
         name: str,
-        model: nn.Module,
+        method: Method,
         split: data.Split,
-        attack: loop.Attack | None,
         config: TrainingConfig,
-        objective: loop.Objective,
-        probe_loader: evaluation.EvaluationLoader,
-        probe_eps: float,
-    ) -> loop.TrainingResult:
-        """Train or resume one adapter, with monitoring and checkpoints under `name`.
-
-        The monitor measures accuracy on `probe_loader`, under a short attack at `probe_eps`.
-        """
+        probe: monitoring.Probe,
+    ) -> None:
+        """Train or resume `method.model`, with checkpoints and results under `name`."""
+        model, context = method.model, self.context
+        count = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self.print_status(
+            f"{name}: training {count:,} parameters on {len(split)} images, for {config.steps} "
+            f"steps at learning rate {config.lr:g} ({self.config.preset} preset; {context})."
+        )
         path = self._run.folder / f"{name}.checkpoint"
-        probe = monitoring.Probe(probe_loader, probe_eps)
-        with monitoring.TrainingMonitor(name, model, config.steps, probe, self._log) as monitor:
-            return loop.train(
-                model,
+        checkpoint = storage.Checkpoint(path, self.config.save_every)
+        monitor = monitoring.TrainingMonitor(name, model, config.steps, probe, self._log)
+        with show_progress(monitor.progress, context.is_main_process):
+            self.results[name] = loop.train(
+                method,
                 split,
-                attack,
                 config,
-                objective=objective,
-                context=self.context,
-                checkpoint=storage.Checkpoint(path, self.config.save_every),
+                context=context,
+                checkpoint=checkpoint,
                 probe=probe,
                 on_step=monitor,
             )
+
+    def evaluate(self, model: nn.Module, loader: evaluation.EvaluationLoader) -> dict[str, Any]:
+        """Attack a classifier with the run's `suite`, at its `eps`."""
+        config: Any = self.config
+        self.print_status(f"Attacking {len(loader)} test images with the {config.suite} suite.")
+        return evaluation.evaluate_classifier(model, loader, config.eps, config.suite)
 
     def save_tensors(self, file_name: str, tensors: Mapping[str, Tensor]) -> None:
         path = self._run.folder / file_name
@@ -166,18 +187,16 @@ class Session[Config: RecipeOptions]:
         self,
         model: nn.Module,
         test_loader: evaluation.EvaluationLoader,
-        eps: float,
-        results: Mapping[str, loop.TrainingResult],
         splits_by_use: Mapping[str, data.Split],
         **extra_metrics: Any,
     ) -> None:
         """Write the run's results, which marks it as finished.
 
         Args:
-            results: Each result of `train`, by its name.
             splits_by_use: The images that the run has seen. It must have the key "trained".
             extra_metrics: Further entries of metrics.json. The commands print `evaluation`.
         """
+        eps, results = self._run.manifest.config["eps"], self.results
         png, examples = evaluation.render_examples(model, test_loader, eps)
         metrics = {
             "machine": str(self.context),
@@ -186,7 +205,8 @@ class Session[Config: RecipeOptions]:
             "examples": examples,
         }
         if result := extra_metrics.get("evaluation"):
-            metrics["evaluation"] = evaluation.add_coverage(result, test_loader, self.class_names)
+            result = evaluation.add_coverage(result, test_loader, self.class_names)
+            metrics["evaluation"] = add_training_warnings(result, metrics)
         if "per_class" in extra_metrics.get("evaluation", ()):  # a detector has its own curves
             loader = replace(test_loader, samples=min(len(test_loader), _MAX_CURVE_SAMPLES))
             budgets = [eps * factor for factor in _CURVE_EPS_FACTORS if eps * factor < 1]

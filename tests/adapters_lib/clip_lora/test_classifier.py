@@ -7,12 +7,12 @@ import dac
 from adapters_lib.clip_lora import encoders
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
-from adapters_lib.clip_lora.training import build_curriculum, compute_loss
+from adapters_lib.clip_lora.training import ClipMethod, build_method
 from adapters_lib.models.clip import backbone, sources
 from adapters_lib.models.lora import LoRALinear
 from adapters_lib.runner.data import ImageArray, Split
 from adapters_lib.runner.storage import get_trainable_state
-from adapters_lib.runner.training import TrainingConfig, train
+from adapters_lib.runner.training import Batch, TrainingConfig, train
 from tests.adapters_lib import tiny
 from tests.helpers import DEVICE, images
 
@@ -72,9 +72,8 @@ def test_every_lora_matrix_gets_a_gradient_after_an_attack(adapted, anchor, bf16
     (model, config), x, y = adapted, images(3, (3, 16, 16)), torch.arange(3, device=DEVICE)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
         attacked = dac.PGD(model, 0.03, steps=2)(x, y)
-        loss, _ = compute_loss(
-            model, x, attacked, y, config=config.model_copy(update={"anchor": anchor})
-        )
+        method = ClipMethod(model, config=config.model_copy(update={"anchor": anchor}))
+        loss, _ = method.compute_loss(Batch(x, y), attacked)
     loss.backward()
     assert len(get_trainable_state(model)) == 2 * 2 * 6 * 2
     assert [
@@ -90,19 +89,16 @@ def test_loss_matches_equation_4(adapted, clip_options, anchor):
     cosine = torch.cosine_similarity(source.compute_features(x), model.compute_features(attacked))
     expected = torch.nn.functional.cross_entropy(model(attacked), y) + 2 * (1 - cosine).mean()
     config = config.model_copy(update={"anchor": anchor, "beta": 2})
-    torch.testing.assert_close(compute_loss(model, x, attacked, y, config=config)[0], expected)
+    torch.testing.assert_close(
+        ClipMethod(model, config=config).compute_loss(Batch(x, y), attacked)[0], expected
+    )
 
 
 def test_base_weights_are_bit_identical_after_training(clip_options):
     model, config = build_model(clip_options)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     split = Split.from_images(ImageArray(torch.rand(6, 3, 16, 16).numpy()), [0, 1, 2] * 2)
-    train(
-        model,
-        split,
-        build_curriculum(model, config, 6),
-        TrainingConfig(3),
-    )
+    train(build_method(model, config, 6), split, TrainingConfig(3))
     changed = {n for n, tensor in model.state_dict().items() if not torch.equal(tensor, before[n])}
     assert changed == {name for name in before if "lora_" in name}
 

@@ -67,13 +67,13 @@ def test_keep_scales_the_saved_update(cpu_clip_run, clip_options, tmp_path):
 )
 @pytest.mark.filterwarnings("ignore:After 3 steps")
 def test_training_eps_per_step(clip_options, tmp_path, monkeypatch, options, expected_multiples):
-    multiples, compute_loss = [], training.compute_loss
+    multiples, compute_loss = [], training.ClipMethod.compute_loss
 
-    def record_perturbation(model, clean, attacked, y, config):
-        multiples.append((attacked - clean).abs().max().item() / config.eps)
-        return compute_loss(model, clean, attacked, y, config=config)
+    def record_perturbation(method, batch, attacked):
+        multiples.append((attacked - batch.x).abs().max().item() / method.config.eps)
+        return compute_loss(method, batch, attacked)
 
-    monkeypatch.setattr(training, "compute_loss", record_perturbation)
+    monkeypatch.setattr(training.ClipMethod, "compute_loss", record_perturbation)
     adapters_lib.train_clip(**clip_options | options | {"steps": 3}, out=tmp_path)
     assert multiples[: len(expected_multiples)] == pytest.approx(expected_multiples, abs=1e-3)
 

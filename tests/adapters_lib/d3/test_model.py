@@ -13,7 +13,7 @@ from adapters_lib.d3.model.adapter import Adapter
 from adapters_lib.d3.model.losses import ReverseCrossEntropy, build_attack_loss
 from adapters_lib.runner.data import ImageArray, Split
 from adapters_lib.runner.storage import get_trainable_state
-from adapters_lib.runner.training import train
+from adapters_lib.runner.training import Batch, train
 from tests.helpers import DEVICE, images
 
 CONFIG = D3Config(data="unused", out="unused", steps=3, size=4, image_size=8, batch_size=4)
@@ -75,11 +75,8 @@ def test_training_updates_only_the_adapter(shared_backbone, name):
     adapter = adapter_setup.build_adapter(name, shared_backbone, 2, CONFIG).to(DEVICE)
     before = {key: tensor.clone() for key, tensor in adapter.state_dict().items()}
     split = Split.from_images(ImageArray(torch.rand(4, 3, 8, 8).numpy()), [0, 1] * 2)
-    attack, config = (
-        adapter_setup.build_curriculum(name, adapter, CONFIG),
-        adapter_setup.build_training_config("ra", CONFIG),
-    )
-    train(adapter, split, attack, config, objective=adapter_setup.build_objective(name, CONFIG))
+    method = adapter_setup.build_method(name, {name: adapter}, CONFIG)
+    train(method, split, adapter_setup.build_training_config("ra", CONFIG))
     changed = {key for key, t in adapter.state_dict().items() if not torch.equal(t, before[key])}
     assert (
         changed
@@ -98,7 +95,7 @@ def test_warm_start_lowers_eps_gradually(warm_start, expected_scale):
     model = nn.Linear(5, 5, bias=False)
     model.weight.data = -torch.eye(5)
     config = CONFIG.model_copy(update={"steps": 99, "warm_start": warm_start})
-    curriculum = adapter_setup.build_curriculum("ra-rce", model, config)
+    curriculum = adapter_setup.build_method("ra-rce", {"ra-rce": model}, config).attack
     curriculum(torch.eye(5), torch.arange(5))
     curriculum.step()
     assert curriculum.rule.eps_scheduler.get_scale(1) == pytest.approx(expected_scale)
@@ -120,12 +117,14 @@ def test_distillation_mixes_teacher_predictions_into_labels():
     teacher, student = nn.Linear(5, 3), nn.Linear(5, 3)
     clean, attacked, y = torch.randn(4, 5), torch.randn(4, 5), torch.tensor([0, 1, 2, 0])
     config = CONFIG.model_copy(update={"distill": 0.25})
-    objective = adapter_setup.build_objective("ra-ce", config, {"ca-ce": teacher})
+    method = adapter_setup.build_method("ra-ce", {"ca-ce": teacher, "ra-ce": student}, config)
     hard, soft = (
         nn.functional.cross_entropy(student(attacked), labels)
         for labels in (y, (teacher(clean) / 2).softmax(1))
     )
-    torch.testing.assert_close(objective(student, clean, attacked, y)[0], 0.75 * hard + 0.25 * soft)
+    torch.testing.assert_close(
+        method.compute_loss(Batch(clean, y), attacked)[0], 0.75 * hard + 0.25 * soft
+    )
 
 
 def test_rce_tf_matches_its_formula():
@@ -146,7 +145,9 @@ def test_rce_tf_learns_oriented_logits(classes):
     y, optimizer = torch.arange(classes), torch.optim.Adam(model.parameters(), 0.03)
     for _ in range(150):
         optimizer.zero_grad()
-        adapter_setup.build_objective("ca-rce", CONFIG)(model, x, x, y)[0].backward()
+        adapter_setup.build_method("ca-rce", {"ca-rce": model}, CONFIG).compute_loss(
+            Batch(x, y), x
+        )[0].backward()
         optimizer.step()
     assert torch.equal(model(x).argmax(1), y)
 
@@ -163,9 +164,9 @@ def test_rce_attack_loss_follows_oriented_logits():
 def test_rce_eps_control_follows_accuracy_not_confidence(logit_scale, reaches_full_eps):
     model = nn.Linear(50, 50, bias=False)
     model.weight.data = logit_scale * torch.eye(50)
-    curriculum = adapter_setup.build_curriculum(
-        "ra-rce", model, CONFIG.model_copy(update={"steps": 99})
-    )
+    curriculum = adapter_setup.build_method(
+        "ra-rce", {"ra-rce": model}, CONFIG.model_copy(update={"steps": 99})
+    ).attack
     for _ in range(10):
         curriculum(torch.eye(50), torch.arange(50))
         curriculum.step()

@@ -11,6 +11,7 @@ from adapters_lib.runner.hardware import ExecutionContext
 from adapters_lib.runner.storage import Checkpoint
 from adapters_lib.runner.training import (
     EvaluationLoader,
+    Method,
     Probe,
     TrainingConfig,
     TrainingMonitor,
@@ -29,9 +30,47 @@ def test_non_finite_step_is_skipped_with_warning(model, split):
     multipliers = iter([1, torch.nan, 1])
     model[0].register_forward_hook(lambda module, inputs, output: output * next(multipliers))
     with pytest.warns(UserWarning, match="Step 1 had a non-finite gradient"):
-        training = train(model, split, None, TrainingConfig(3))
+        training = train(Method(model), split, TrainingConfig(3))
     assert training.summarize()["skipped_steps"] == 1
+    assert training.summarize()["warnings"] == ["1 of 3 steps were non-finite, and were skipped."]
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.filterwarnings("ignore:Step 1")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_step_with_an_infinite_loss_changes_no_weight_or_statistic(model, split, optimizer):
+    offsets, states = iter([0, torch.inf]), []
+
+    class OffsetMethod(Method):
+        def compute_loss(self, batch, adversarial):
+            loss, metrics = super().compute_loss(batch, adversarial)
+            return loss + next(offsets), metrics
+
+    def store_state(history):
+        state = model.state_dict().items()
+        states.append({name: t.clone() for name, t in state if t.is_floating_point()})
+
+    config = TrainingConfig(2, optimizer=optimizer, awp=0.1)
+    train(OffsetMethod(model), split, config, on_step=store_state)
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+def test_attack_and_loss_receive_the_prepared_targets(model, split):
+    received = []
+
+    class EmbeddingMethod(Method):
+        def prepare_targets(self, batch):
+            received.append(self.model(batch.x))
+            return received[-1]
+
+        def compute_loss(self, batch, adversarial):
+            received.append(batch.targets)
+            return (self.model(adversarial) - batch.targets).square().mean(), {}
+
+    method = EmbeddingMethod(model, lambda x, targets: received.append(targets) or x / 2)
+    (record,) = train(method, split, TrainingConfig(1)).history
+    assert received[0] is received[1] is received[2]
+    assert (received[0].requires_grad, set(record)) == (False, {"loss", "lr", "passes", "seconds"})
 
 
 @pytest.mark.parametrize("micro_batch", [16, 5, 1])
@@ -47,9 +86,8 @@ def test_micro_batches_match_full_batch_loop(split, micro_batch):
         optimizer.step()
         scheduler.step()
     train(
-        model,
+        Method(model),
         split,
-        None,
         TrainingConfig(4, 16, micro_batch, 0.01, schedule="cosine", clip_norm=0.5),
     )
     torch.testing.assert_close(model[1].weight, reference[1].weight, atol=1e-4, rtol=0)
@@ -66,7 +104,7 @@ def test_signal_saves_checkpoint_and_resume_is_exact(model, split, tmp_path, num
         model_copy = copy.deepcopy(model)
         torch.rand(len(options))  # the caller's random state must not matter
         training = train(
-            model_copy, split, Curriculum(PGD(model_copy, steps=3), 8), config, **options
+            Method(model_copy, Curriculum(PGD(model_copy, steps=3), 8)), split, config, **options
         )
         return model_copy.state_dict(), [record["loss"] for record in training.history]
 
@@ -123,12 +161,10 @@ def test_monitor_warns_on_accuracy_collapse(model, split, capsys):
         monitor(history)
 
     model[1].momentum = 0.0
-    with (
-        TrainingMonitor("net", model, 20, probe, lambda *row: logged.append(row)) as monitor,
-        pytest.warns(UserWarning, match="net has collapsed.* by step 20"),
-    ):
+    monitor = TrainingMonitor("net", model, 20, probe, lambda *row: logged.append(row))
+    with pytest.warns(UserWarning, match="net has collapsed.* by step 20"):
         history = train(
-            model, split, None, TrainingConfig(20, lr=1e-6), probe=probe, on_step=corrupt_model
+            Method(model), split, TrainingConfig(20, lr=1e-6), probe=probe, on_step=corrupt_model
         ).history
     assert [step for step, record in enumerate(history, 1) if "collapsed" in record] == [20]
     assert "of training left" in capsys.readouterr().err
@@ -149,7 +185,7 @@ def test_keep_best_restores_an_earlier_checkpoint_after_resume(model, split, tmp
     model[1].momentum = 0.0
     options = {"checkpoint": checkpoint, "probe": probe, "on_step": corrupt_and_interrupt}
     with pytest.raises(KeyboardInterrupt):
-        train(model, split, None, config, **options)
-    history = train(model, split, None, config, **options).history
+        train(Method(model), split, config, **options)
+    history = train(Method(model), split, config, **options).history
     assert [step for step, record in enumerate(history, 1) if "selected" in record] == [10]
     torch.testing.assert_close(model.state_dict(), snapshots[10], atol=0, rtol=0)

@@ -153,7 +153,9 @@ def test_any_image_size_and_channel_count(suite, norm, monkeypatch):
 def test_collapsed_model_is_attacked_as_hard_as_by_autoattack():
     torch.manual_seed(0)
     dataset, model = data.load_dataset("digits"), training.build_small_cnn(1, 10).to(DEVICE)
-    training.train(model, dataset.train, dac.PGD(model, 0.5), training.TrainingConfig(30))
+    training.train(
+        training.Method(model, dac.PGD(model, 0.5)), dataset.train, training.TrainingConfig(30)
+    )
     x, y = dataset.test[:200].load_tensors(DEVICE)
     default, reference = (
         dac.evaluate(model, x, y, eps=0.5, suite=suite, batch_size=200, keep_examples=True)
