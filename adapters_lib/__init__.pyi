@@ -22,6 +22,7 @@ def train_classifier(
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
+    resize: Literal['model', 'square'] | None = ...,
     mean: float | Sequence[float] | None = ...,
     std: float | Sequence[float] | None = ...,
     model: Any = ...,
@@ -74,6 +75,7 @@ def train_classifier(
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         image_size: The side of the square images that --model takes. By default its config's, or
             the data's.
+        resize: Resize as the model's library does, or to the centre square. See docs/train.md.
         mean: Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0.
         std: What they are then divided by. By default the model config's, or 1.
         model: Required. A timm name, a Hugging Face id or directory, or module:function, given the
@@ -127,6 +129,7 @@ def train_classifier(
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
+    resize: Literal['model', 'square'] | None = ...,
     mean: float | Sequence[float] | None = ...,
     std: float | Sequence[float] | None = ...,
     model: Any = ...,
@@ -557,6 +560,7 @@ def evaluate(
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     image_size: int | None = ...,
+    resize: Literal['model', 'square'] | None = ...,
     mean: float | Sequence[float] | None = ...,
     std: float | Sequence[float] | None = ...,
     data: Any = ...,
@@ -583,6 +587,7 @@ def evaluate(
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         image_size: The side of the square images that --model takes. By default its config's, or
             the data's.
+        resize: Resize as the model's library does, or to the centre square. See docs/train.md.
         mean: Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0.
         std: What they are then divided by. By default the model config's, or 1.
         data: Other labelled images: their test split, or all of them. By default the run's test
