@@ -1,6 +1,6 @@
 """Adversarial training that is cheap, stable and honestly measured."""
 
-from dac import criteria, losses, objectives, rules, schedules
+from dac import criteria, losses, objectives, rules, schedules, tasks
 from dac._attack_loop.runner import run_attack
 from dac._torch_utils.freezing import frozen
 from dac._torch_utils.outputs import extract_logits
@@ -45,4 +45,5 @@ __all__ = [
     "rules",
     "run_attack",
     "schedules",
+    "tasks",
 ]

@@ -1,4 +1,4 @@
-"""The samples under attack, with their logits and gradient computed at most once."""
+"""The samples under attack, with their output and gradient computed at most once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,39 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dac._attack_loop.call_state import CallState
-from dac._attack_loop.gradients import LogitGradient, compute_logit_gradient, compute_vjp
-from dac._attack_loop.memory_format import match_strides
-from dac._attack_loop.norms import broadcast_per_sample, flatten_samples
-from dac._torch_utils.inputs import InputStructure
+from dac._functional import gradients
+from dac._functional.model_call import ModelCall
+from dac._functional.pgd import build_projection, take_step
+from dac._torch_utils.inputs import InputStructure, select_rows
 from dac._torch_utils.labels import find_errors
+from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
+from dac._torch_utils.rng import RandomSource
 from dac.losses import Loss
-from dac.threats import Threat
+from dac.tasks import Task
+from dac.threats import PerFeature, Threat
+
+_PADDED_SIZE_COUNT = 4
+
+
+@dataclass(eq=False)
+class Tally:
+    """What the batches of one call record: their passes, and the values for the call's checks.
+
+    Attributes:
+        full_size: The batch size from which padded sizes are derived.
+        check_output: Validates the call's first output, and its first one with a graph.
+        check_level: 1 after an output without a graph was checked, and 2 after one with a graph.
+    """
+
+    full_size: int
+    check_output: Callable[[Tensor], None] = lambda output: None
+    check_level: int = 0
+    passes: int = 0
+    output_extrema: list[Tensor] = field(default_factory=list)
+    gradient_extrema: list[Tensor] = field(default_factory=list)
+
+    def add_passes(self, sample_count: int) -> None:
+        self.passes += sample_count
 
 
 @dataclass(eq=False)
@@ -23,28 +48,34 @@ class Batch:
     """The samples still under attack. Treat it as immutable: `moved` returns the next one.
 
     Attributes:
-        x0: The clean pixels, in float32 or float64.
+        loss: The per-sample loss that the attack maximises.
+        x0: The clean pixels, in float32 or float64. With `layer=`, they are that module's output.
         x: The current iterate, always inside `threat`.
-        y: The caller's labels. Under a built-in loss, ignored ones are -100.
+        y: The caller's targets, after `task.prepare_target`. Ignored class labels are -100.
         target: What the loss is computed against: `y`, unless the attack chose otherwise.
         indices: Each sample's row in the batch that the call started with.
         threat: The effective threat, after any `threat=` and eps scaling.
+        mask: The entries of `x` that may change, or None for all.
         ramp: The factor by which the rule has scaled `threat.eps`. Scale step sizes by it too.
+        large_steps: As in `AttackConfig`.
         state: The attack's own tensors, one row per sample. They shrink with the batch.
     """
 
-    model: nn.Module
+    call: ModelCall
     loss: Loss
     threat: Threat
     dtype: torch.dtype
     x0: Tensor
     x: Tensor
-    y: Tensor
-    target: Tensor
+    y: Any
+    target: Any
     indices: Tensor
     structure: InputStructure
-    tally: CallState
+    tally: Tally
+    random: RandomSource
+    mask: Tensor | None = None
     ramp: float = 1.0
+    large_steps: bool = False
     state: dict[str, Tensor] = field(default_factory=dict)
     # The batch and rows that this one was indexed from, if the model has already run on them.
     _parent: tuple[Batch, Tensor | slice] | None = field(default=None, init=False, repr=False)
@@ -53,27 +84,21 @@ class Batch:
         return self.x.shape[0]
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        """Select rows by mask, index or slice, keeping their cached logits and gradient."""
-        subset = replace(
-            self,
-            x0=self.x0[rows],
-            x=self.x[rows],
-            y=self.y[rows],
-            target=self.target[rows],
-            indices=self.indices[rows],
-            structure=self.structure[rows],
-            state={name: value[rows] for name, value in self.state.items()},
-        )
+        """Select rows by mask, index or slice, keeping their cached output and gradient."""
+        names = "x0", "x", "y", "target", "indices", "mask", "state"
+        selected = {name: select_rows(getattr(self, name), rows) for name in names}
+        subset = replace(self, structure=self.structure[rows], **selected)
         if self._parent or "_forward" in vars(self) or "direction" in vars(self):
             subset._parent = self, rows
         return subset
 
     def moved(self, x: Tensor, **state: Tensor) -> Self:
         """Return the batch at `x`, projected into the threat, with `state` updated."""
-        x = x.detach().to(self.x0)
-        if self.threat.norm == "linf" and self.threat.eps is not None:
-            return self.moved_unchecked(x.clamp(*self._box), **state)
-        return self.moved_unchecked(self.threat.project(self.x0, x), **state)
+        return self.moved_unchecked(self._project(x.detach().to(self.x0)), **state)
+
+    def ascend(self, direction: Tensor, step_size: PerFeature, **state: Tensor) -> Self:
+        """`moved`, by one step along `direction` that is the steepest in the threat's norm."""
+        return self.moved(take_step(self.threat, self.x0, self.x, direction, step_size), **state)
 
     def moved_unchecked(self, x: Tensor, **state: Tensor) -> Self:
         """`moved`, for an `x` that is already inside the threat."""
@@ -86,8 +111,14 @@ class Batch:
 
     def with_random_start(self) -> Self:
         """Return the batch at a random point of its ball."""
-        noise = self.threat.geometry.noise(self.x0, self.eps, self.tally.random)
-        return self.moved(noise.add_(self.x0))
+        return self.moved(self.draw_noise().add_(self.x0))
+
+    def draw_noise(self) -> Tensor:
+        return self.threat.geometry.noise(self.x0, self.eps, self.random)
+
+    def configure(self, **settings: Any) -> Self:
+        """Return the batch with other `ModelCall` settings, and no cached output."""
+        return replace(self, call=replace(self.call, **settings))
 
     def aimed(self, target: Tensor) -> Self:
         """Return the batch with its loss computed against `target`."""
@@ -95,7 +126,7 @@ class Batch:
 
     def split(self, size: int | None = None) -> list[Self]:
         """Split into batches of at most `size` rows, and at most the micro-batch size."""
-        size = min(size or len(self), self.tally.micro_batch_size or len(self))
+        size = min(size or len(self), self.call.micro_batch_size or len(self))
         fresh = self.moved_unchecked(self.x)
         return [fresh[start : start + size] for start in range(0, len(self), size)]
 
@@ -106,12 +137,37 @@ class Batch:
         return self.threat.to_pixels(self.threat.to_inputs(self.x0, pixels, self.dtype))
 
     def predict(self, inputs: Tensor) -> Tensor:
-        """Return the model's logits for any `inputs` of these rows, with no graph or caching."""
-        size = self.tally.micro_batch_size or max(len(inputs), 1)
-        chunks = (slice(start, start + size) for start in range(0, max(len(inputs), 1), size))
+        """Return the task's output for any `inputs` of these rows, with no graph or caching."""
+        parts = self.split() if self._exceeds_micro_batch else [self]
+        chunks = inputs.split(len(parts[0]))
         with torch.no_grad():
-            run_model = self.tally.run_model
-            return torch.cat([run_model(self.structure[c], inputs[c].clone()) for c in chunks])
+            return torch.cat([p.run_model(x.clone()) for p, x in zip(parts, chunks, strict=True)])
+
+    def run_model(self, inputs: Tensor) -> Tensor:
+        """Return the task's output for `inputs` in one pass, and record the pass in `tally`."""
+        tally, structure, y, count = self.tally, self.structure, self.y, len(inputs)
+        passes = tally.passes + count  # read first, so that a hook's count of this pass is dropped
+        if inputs.is_cpu or (size := _compute_padded_size(count, tally.full_size)) == count:
+            output = self.call(structure, y, inputs)
+        else:
+            rows = torch.arange(size, device=inputs.device) % count
+            padded = torch.cat([inputs, inputs.detach()[rows[count:]]])
+            output = self.call(structure[rows], select_rows(y, rows), padded)[:count]
+        tally.passes = passes
+        if count and tally.check_level <= output.requires_grad:
+            tally.check_level = 1 + output.requires_grad
+            tally.check_output(output)
+            tally.output_extrema.append(output.detach().amax())
+        return output
+
+    @property
+    def model(self) -> nn.Module:
+        return self.call.model
+
+    @property
+    def task(self) -> Task:
+        """The call's task, which gives `output` and `y` their meaning."""
+        return self.call.task
 
     @property
     def inputs(self) -> Tensor:
@@ -129,20 +185,28 @@ class Batch:
 
     @property
     def fooled(self) -> Tensor:
-        """Whether any label is misclassified or, in a targeted attack, every target is reached."""
+        """Whether any label is misclassified or, in a targeted attack, every target is reached.
+
+        It needs an `output` of class logits.
+        """
         targeted = self.threat.targeted
-        errors = find_errors(self.logits, self.target if targeted else self.y)
+        errors = find_errors(self.output, self.target if targeted else self.y)
         has_error = flatten_samples(errors).any(1)
         return ~has_error if targeted else has_error
 
-    @cached_property
+    @property
     def logits(self) -> Tensor:
-        """The model's output at `x`."""
+        """`output`, under its name for a classifier."""
+        return self.output
+
+    @cached_property
+    def output(self) -> Tensor:
+        """The task's output at `x`."""
         if self._parent:
-            return self._parent[0].logits[self._parent[1]]
-        if self._exceeds_micro_batch or not self.tally.build_graphs:
+            return self._parent[0].output[self._parent[1]]
+        if self._exceeds_micro_batch or not self.call.build_graphs:
             return self.predict(self.inputs)
-        return self._forward[1].detach()
+        return self._forward[0]
 
     @cached_property
     def gradient(self) -> Tensor:
@@ -150,7 +214,7 @@ class Batch:
         if self._parent:
             return self._parent[0].gradient[self._parent[1]]
         direction = self.direction
-        size = self._logit_gradient.size().nan_to_num(0.0, 0.0, 0.0)
+        size = self._output_gradient.compute_size().nan_to_num(0.0, 0.0, 0.0)
         return direction * broadcast_per_sample(size, self.x)
 
     @cached_property
@@ -161,39 +225,39 @@ class Batch:
         if self._exceeds_micro_batch:
             parts = self.split()
             direction = torch.cat([part.direction for part in parts])
-            self.logits = torch.cat([part.logits for part in parts])
+            self.output = torch.cat([part.output for part in parts])
             return direction
-        pixels, logits = self._forward
-        self.logits = logits.detach()
-        ascent = self._logit_gradient.direction
-        direction = compute_vjp(logits, pixels, -ascent if self.threat.targeted else ascent)
-        self.tally.gradient_extrema += direction.aminmax()
-        return match_strides(direction, pixels).nan_to_num_(0.0, 0.0, 0.0)
+        self.output, backward = self._forward
+        ascent = self._output_gradient.direction
+        direction, extrema = gradients.run_backward(
+            backward, ascent, self.threat, self.x, self.mask
+        )
+        self.tally.gradient_extrema += extrema
+        return direction
 
     @property
     def _exceeds_micro_batch(self) -> bool:
-        return len(self) > (self.tally.micro_batch_size or len(self))
+        return len(self) > (self.call.micro_batch_size or len(self))
 
     @cached_property
-    def _box(self) -> tuple[Tensor, Tensor]:
-        """The intersection of an L-infinity ball with the bounds, which makes projection one op."""
-        return self.threat.clamp(self.x0 - self.eps), self.threat.clamp(self.x0 + self.eps)
+    def _project(self) -> Callable[[Tensor], Tensor]:
+        return build_projection(self.threat, self.x0, self.mask)
 
     @cached_property
-    def _forward(self) -> tuple[Tensor, Tensor]:
-        pixels = self.threat.representable(self.x0, self.x).detach().requires_grad_()
-        with torch.enable_grad():
-            inputs = self.threat.normalize(pixels).to(self.dtype, copy=True)  # models may mutate it
-            if inputs.dtype != pixels.dtype:  # round into the ball, keeping the graph
-                with torch.no_grad():
-                    inputs.copy_(self.inputs)
-            return pixels, self.tally.run_model(self.structure, inputs)
+    def _forward(self) -> tuple[Tensor, gradients.Backward]:
+        return gradients.run_forward(self.run_model, self.threat, self.dtype, self.x0, self.x)
 
     @cached_property
-    def _logit_gradient(self) -> LogitGradient:
-        return compute_logit_gradient(self.loss, self.logits.detach(), self.target)
+    def _output_gradient(self) -> gradients.OutputGradient:
+        return gradients.compute_output_gradient(self.loss, self.output, self.target)
 
 
-_KEPT_BY_MOVE = (*Batch.__match_args__, "_box")
+def _compute_padded_size(row_count: int, full_size: int) -> int:
+    """An accelerator tunes its kernels for each new batch size, so use only a few."""
+    sizes = (-(-full_size // 2**k) for k in range(_PADDED_SIZE_COUNT))
+    return min((size for size in sizes if size >= row_count), default=row_count)
+
+
+_KEPT_BY_MOVE = (*Batch.__match_args__, "_project")
 
 type Criterion = Callable[[Batch], Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dac import losses
-from dac._attack_loop.norms import dot
+from dac._torch_utils.norms import dot
 from dac.batch import Batch
 
 
@@ -45,8 +45,8 @@ class FOSC:
 def margin(batch: Batch) -> Tensor:
     """The true class's probability against the top wrong class: below 0.5 once misclassified."""
     if batch.threat.targeted:
-        return losses.margin(batch.logits, batch.target).sigmoid()
-    return (-losses.margin(batch.logits, batch.y)).sigmoid()
+        return losses.margin(batch.output, batch.target).sigmoid()
+    return (-losses.margin(batch.output, batch.y)).sigmoid()
 
 
 def misclassified(batch: Batch) -> Tensor:

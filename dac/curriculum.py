@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,19 @@ from torch import Tensor
 
 from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.inputs import InputKey
+from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.model_wrappers import disable_compilation
 from dac._torch_utils.rng import derive_seed
 from dac._torch_utils.stale_models import StaleModelDetector
 from dac._torch_utils.statistics import gather_statistics
-from dac._torch_utils.validation import check_count, check_model
+from dac._torch_utils.validation import check_model
 from dac.attacks import as_potency, resolve_threat
 from dac.batch import Criterion
 from dac.outcome import Outcome
-from dac.potency import Potency, is_resumable
+from dac.potency import Potency
 from dac.rules import Rule, build_rule
 from dac.schedules import Schedule
+from dac.tasks import Task
 from dac.threats import Normalization, Threat
 
 # A call's mode ranks how much it looks like training: 2 for model.train(), plus 1 for autograd.
@@ -52,7 +55,8 @@ class Curriculum:
         maximum: The level of full strength, in place of the attack's own setting.
         increment: The gap between scored levels. By default they quadruple for an attack that
             must be re-run, and rise by one otherwise.
-        normalization: As in `PGD`. This and the next three apply to any attack.
+        task: As in `PGD`. This and the next four apply to any attack.
+        normalization: As in `PGD`.
         input_key: As in `PGD`.
         ignore_index: As in `PGD`.
         micro_batch_size: As in `PGD`.
@@ -78,6 +82,7 @@ class Curriculum:
         initial: int = 1,
         maximum: int | None = None,
         increment: int | None = None,
+        task: Task | None = None,
         normalization: Normalization = None,
         input_key: InputKey = None,
         ignore_index: int | None = None,
@@ -94,12 +99,10 @@ class Curriculum:
             raise TypeError(f"rule must be an instance of dac.rules.Rule, got {rule!r}.")
         if threat is not None and not isinstance(threat, Threat):
             raise TypeError("threat= takes a dac.Threat, such as Threat(8 / 255, 'linf').")
-        if micro_batch_size is not None:
-            check_count("micro_batch_size", micro_batch_size)
         self.attack, self.rule = attack, rule or build_rule(**arguments)
         self._threat, self._normalization = threat, normalization
-        self._options = {"input_key": input_key, "ignore_index": ignore_index}
-        self._options["micro_batch_size"] = micro_batch_size
+        self._options: dict[str, Any] = {"task": task, "input_key": input_key}
+        self._options |= {"ignore_index": ignore_index, "micro_batch_size": micro_batch_size}
         self._runner, self._step, self._synchronize = AttackRunner(), 0, synchronize
         self._call_counts = [0] * _MODE_COUNT
         self._statistics: dict[int, dict[str, Tensor]] = {}  # of this step, by mode
@@ -109,15 +112,34 @@ class Curriculum:
 
         potency = self._get_potency()
         check_model(potency.model)
+        BatchOptions.read(potency, **self._options).validate(potency.model)
         self.rule.create_policy(0, potency)  # validates the rule's settings against the attack
         self.rule.eps_scheduler.get_scale(0)
         if self._resolve_threat(potency).eps is None and eps_ramp is not None:
             raise ValueError("eps_ramp requires threat.eps, which is None. Pass threat= too.")
 
+    def __call__(self, x: Any, y: Any, *, mask: Any = None) -> Any:
+        """Return adversarial examples for this step, detached, with the structure of `x`.
+
+        `mask` broadcasts to the attacked tensor, and only its true entries change.
+        """
+        return self._attack(x, y, mask, allows_layer=False)[1]
+
+    def perturb(self, x: Any, y: Any, *, mask: Any = None) -> AbstractContextManager[Any]:
+        """Attack the batch, and return a context manager that yields the model's inputs.
+
+        With `layer=`, those are `x`, and the perturbation is added to the layer's output inside the
+        block, so earlier layers get their gradients. Under gradient checkpointing, run the backward
+        pass inside the block too.
+        """
+        layer, result = self._attack(x, y, mask, allows_layer=True)
+        return perturb_output(layer, x, result)
+
     @disable_compilation
-    def __call__(self, x: Any, y: Any) -> Any:
-        """Return adversarial examples for this step, detached, with the structure of `x`."""
+    def _attack(self, x: Any, y: Any, mask: Any, allows_layer: bool) -> tuple[Any, Any]:
+        """Return the attack's layer, and the examples or that layer's perturbation."""
         potency = self._get_potency()
+        check_has_no_layer(None if allows_layer else potency.layer)
         policy = self.rule.create_policy(self._step, potency)
         # Each mode has its own random starts and statistics, so validation cannot affect training.
         mode = 2 * int(potency.model.training) + int(torch.is_grad_enabled())
@@ -128,6 +150,7 @@ class Curriculum:
             y,
             policy,
             seed=derive_seed(call_count) if call_count else None,
+            mask=mask,
             threat=self._resolve_threat(potency),
             options=BatchOptions.read(potency, **self._options),
             eps_scale=self.rule.eps_scheduler.get_scale(self._step),
@@ -143,9 +166,9 @@ class Curriculum:
             warnings.warn(
                 f"The curriculum has been called {self._call_counts[mode]} times but is still at "
                 "step 0. Call curriculum.step() after each optimizer.step().",
-                stacklevel=3,
+                stacklevel=4,
             )
-        return adversarial
+        return potency.layer, adversarial
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_is_copy": True, "_stale_model_detector": None}
@@ -154,7 +177,7 @@ class Curriculum:
         potency = self._get_potency()
         config = self.rule.create_policy(self._step, potency).config
         levels = sorted({*config.scored_levels, config.max_level})
-        path = "native" if is_resumable(potency) else f"re-run at {levels}"
+        path = f"re-run at {levels}" if potency.starts_afresh else "native"
         return f"Curriculum({potency!r}, {path}, step={self._step}, threshold={self.threshold:.3g})"
 
     @property

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dac._torch_utils.labels import align_labels
 from dac.batch import Batch
-from dac.losses import takes_class_labels
 from dac.schedules import Schedule
 
 _MIN_SCALE = 0.02
 _GROWTH, _MAX_GROWTH, _DECAY = 1.1, 1.5, 0.9  # per optimiser step
 _HEADROOM_GAIN = 0.5  # of eps per step, for each unit of loss ratio below the limit
-_INITIAL_LOSS_RATIO, _MAX_LOSS_RATIO = 0.9, 0.98  # of the labels' entropy
+_INITIAL_LOSS_RATIO, _MAX_LOSS_RATIO = 0.9, 0.98  # of the chance loss
 _LOSS_RATIO_INCREMENT = 0.001  # per step whose loss is above the limit
 _MEASUREMENT_INTERVAL = 16  # optimiser steps, at the full eps
 _STEPS_BEFORE_WARNING = 200
@@ -66,13 +64,12 @@ class AdaptiveEps(EpsScheduler):
 
     Above chance level, the best nearby model is a constant one, to which training collapses.
     Step 0 runs at the full eps, which drops to 2% if that step's loss is near chance level.
-    `duration` speeds up the growth of a short run. Without class labels, eps stays at full size.
+    `duration` speeds up the growth of a short run. Without a chance loss, eps stays at full size.
     """
 
     duration: int | None = None
     _scale: float = field(default=1.0, init=False)
     _loss_ratio: float = field(default=_INITIAL_LOSS_RATIO, init=False)
-    _class_counts: list[float] = field(default_factory=list, init=False)
     _steps_below_full: int = field(default=0, init=False)
 
     def get_scale(self, step: int) -> float:
@@ -82,30 +79,15 @@ class AdaptiveEps(EpsScheduler):
         due = self._scale < 1 or step % _MEASUREMENT_INTERVAL == 0
         if not (due and len(result) and result.threat.max_eps) or result.threat.targeted:
             return {}
-        is_index = result.y.ndim == 1 and result.y.dtype == torch.long
-        if not (takes_class_labels(result.loss) or is_index):
-            return {}
-        logits = result.logits
-        if not takes_class_labels(result.loss) and (logits.ndim != 2 or logits.shape[1] < 2):
-            return {}
-        logits, y = align_labels(logits, result.y)
-        if not y.is_floating_point():
-            classes = torch.arange(logits.shape[1], device=y.device)
-            y = (y.unsqueeze(1) == classes.view(-1, *[1] * (y.ndim - 1))).to(logits.dtype)
-        losses = -torch.where(y > 0, y * logits.log_softmax(1), 0)
-        return {
-            "eps_loss_sum": losses.sum(),
-            "eps_class_counts": y.transpose(0, 1).flatten(1).sum(1),
-        }
+        task, output = result.task, result.output
+        losses = task.compute_loss(output, result.y), task.compute_chance_loss(output, result.y)
+        return {"eps_loss_sums": torch.stack([loss.sum() for loss in losses])}
 
     def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
-        if "eps_loss_sum" not in statistics or not (counts := statistics["eps_class_counts"]).any():
+        loss, chance_loss = statistics.get("eps_loss_sums", (0, 0))
+        if not chance_loss > 0:  # also if it is NaN
             return
-        # A prior of half a label per class keeps the first batches from understating the entropy.
-        totals = counts + torch.tensor(self._class_counts or 0.5)
-        self._class_counts = totals.tolist()
-        chance_loss = counts.sum() * torch.special.entr(totals / totals.sum()).sum()
-        headroom = self._loss_ratio - float(statistics["eps_loss_sum"] / chance_loss)
+        headroom = self._loss_ratio - float(loss / chance_loss)
         if headroom > 0:
             grown = max(self._scale * self._growth, self._scale + _HEADROOM_GAIN * headroom)
             self._scale = min(1.0, grown)
@@ -140,7 +122,7 @@ class AdaptiveEps(EpsScheduler):
         return min(max(float(needed), _GROWTH), _MAX_GROWTH)
 
 
-_STATE_NAMES = ("scale", "loss_ratio", "class_counts", "steps_below_full")
+_STATE_NAMES = ("scale", "loss_ratio", "steps_below_full")
 
 
 @dataclass

@@ -31,15 +31,16 @@ class AdversarialTrainer(Trainer):
     ) -> Tensor:
         inputs = self._prepare_inputs(inputs)
         label_names = self.label_names or ["labels"]
-        if len(label_names) != 1 or label_names[0] not in inputs:
+        if not (labels := {name: inputs[name] for name in label_names if name in inputs}):
             raise ValueError(
-                f"The attack needs one label entry, but label_names is {label_names} and the batch "
-                f"has {list(inputs)}. Set label_names in TrainingArguments."
+                f"The attack needs labels, but label_names is {label_names} and the batch has "
+                f"{list(inputs)}. Set label_names in TrainingArguments."
             )
-        features = {name: value for name, value in inputs.items() if name not in label_names}
+        features = {name: value for name, value in inputs.items() if name not in labels}
+        y = labels if len(labels) > 1 else next(iter(labels.values()))
         model.train()  # after an evaluation, the curriculum would take this for a validation call
-        attacked = self.curriculum(features, inputs[label_names[0]])
-        return super().training_step(model, {**inputs, **attacked}, *arguments, **options)
+        with self.curriculum.perturb(features, y) as attacked:
+            return super().training_step(model, {**inputs, **attacked}, *arguments, **options)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         if "loss" in logs:

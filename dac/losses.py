@@ -3,33 +3,42 @@
 With a label per pixel or token, each is the mean over the labels that are not -100.
 """
 
-import inspect
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from dac._attack_loop.norms import flatten_samples
+from dac._torch_utils.constants import upload_constant
 from dac._torch_utils.labels import IGNORED, align_labels, to_class_indices
+from dac._torch_utils.norms import flatten_samples
 
-type Loss = Callable[[Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Any], Tensor]
 
 MIN_LOG_ODDS = -20.0  # a loss of 2e-9
 
 
-def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy, with a gradient that keeps its direction at any confidence."""
+def cross_entropy(logits: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Cross-entropy, with a gradient that keeps its direction at any confidence.
+
+    `weight` has one factor per class.
+    """
     logits, y = align_labels(logits, y)
     true_logit, other_logits = split(logits, y)
     log_odds = other_logits.logsumexp(1) - true_logit
     value = log_odds.detach()
     loss = functional.softplus(value.clamp(min=MIN_LOG_ODDS) + (log_odds - value))
+    if weight is not None:
+        if weight.shape != logits.shape[1:2]:
+            raise ValueError(
+                f"weight has shape {tuple(weight.shape)} for {logits.shape[1]} classes."
+            )
+        weight = upload_constant(weight, 1, logits)
+        loss = loss * weight[to_class_indices(y).clamp(min=0)]
     if y.is_floating_point():
-        soft = functional.cross_entropy(logits, y, reduction="none")
+        soft = functional.cross_entropy(logits, y, weight, reduction="none")
         loss = torch.where(y.amax(1) == 1, loss, soft)
     return average_over_labels(loss, y)
 
@@ -47,16 +56,7 @@ def margin(logits: Tensor, y: Tensor) -> Tensor:
     return average_over_labels(other_logits.max(1).values - true_logit, y)
 
 
-def takes_class_labels(loss: Loss) -> bool:
-    """Whether labels can be checked against the logits. A user's loss may accept any labels."""
-    function: Any = loss
-    while isinstance(function := inspect.unwrap(function), partial):
-        if function.keywords.get("ignore_index", IGNORED) != IGNORED:
-            return False
-        function = function.func
-    if isinstance(function, nn.CrossEntropyLoss):
-        return function.ignore_index == IGNORED
-    return function in (cross_entropy, stock_cross_entropy, margin, functional.cross_entropy)
+CLASS_LOSSES = (cross_entropy, stock_cross_entropy, margin)
 
 
 def split(logits: Tensor, aligned: Tensor) -> tuple[Tensor, Tensor]:

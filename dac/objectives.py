@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dac import losses
-from dac._attack_loop.norms import flatten_samples
 from dac._torch_utils.labels import IGNORED, align_labels, is_multi_hot, to_class_indices
+from dac._torch_utils.norms import flatten_samples
 from dac._torch_utils.outputs import extract_logits
 
 

@@ -13,11 +13,11 @@ from dac._torch_utils.validation import check_count
 from dac.batch import Batch, Criterion
 from dac.criteria import FOSC
 from dac.eps_schedulers import AdaptiveEps, EpsScheduler, OvershootEps, ScheduledEps
-from dac.losses import takes_class_labels
 from dac.outcome import Stop
-from dac.potency import Potency, is_resumable
+from dac.potency import Potency
 from dac.schedules import Schedule
 from dac.stopping import AttackConfig, StopDecision, StoppingPolicy
+from dac.tasks import Classification
 
 __all__ = [
     "AdaptiveEps",
@@ -87,13 +87,13 @@ class _ThresholdRule(Rule):
         initial, maximum = self.initial, attack.levels if self.maximum is None else self.maximum
         check_count("initial", initial)
         check_count("maximum", maximum, minimum=initial)
-        if is_resumable(attack) and maximum > attack.levels:
+        if not attack.starts_afresh and maximum > attack.levels:
             raise ValueError(
                 f"maximum={maximum} exceeds the attack's {attack.levels} steps. Raise its steps."
             )
         if self.increment is not None:
             check_count("increment", self.increment)
-        if self.increment or is_resumable(attack):
+        if self.increment or not attack.starts_afresh:
             return [*range(initial, maximum, self.increment or 1), maximum]
         # Counted down from maximum, so that the earlier runs together cost a third of the last.
         geometric_levels = (maximum // _RERUN_LEVEL_RATIO**k for k in range(maximum.bit_length()))
@@ -149,7 +149,7 @@ class DefaultRule(_ThresholdRule):
         if self._level_count and config.scored_levels and not scoring_due:
             max_level = min(self._level_count, config.max_level)
             return _UnscoredPolicy(replace(config, max_level=max_level, scored_levels=()))
-        return _BatchMeanPolicy(config, criterion, is_resumable(attack))
+        return _BatchMeanPolicy(config, criterion, not attack.starts_afresh)
 
     def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
         if statistics.get("sample_count"):
@@ -173,7 +173,7 @@ class DefaultRule(_ThresholdRule):
 
 
 def _is_minimum_norm(attack: Potency) -> bool:
-    return attack.threat.eps is None and not is_resumable(attack)
+    return attack.threat.eps is None and attack.starts_afresh
 
 
 class _UnscoredPolicy(StoppingPolicy):
@@ -199,7 +199,7 @@ class _ThresholdPolicy(StoppingPolicy):
         scores = scores.detach().to(batch.x.dtype).masked_fill(unperturbed, math.inf)
         mask = scores < self.config.threshold
         reasons = torch.full_like(batch.indices, Stop.POTENT)
-        if takes_class_labels(batch.loss):
+        if isinstance(batch.task, Classification):
             already_fooled = unperturbed & batch.fooled
             mask |= already_fooled
             reasons.masked_fill_(already_fooled, Stop.ALREADY_FOOLED)

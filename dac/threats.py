@@ -4,14 +4,14 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dac._attack_loop.norms import NORMS, Norm, NormName, Radius
-from dac._attack_loop.rounding import round_within_radius
+from dac._torch_utils.constants import upload_constant
+from dac._torch_utils.norms import NORMS, Norm, NormName, Radius
+from dac._torch_utils.rounding import round_within_radius
 
 type PerFeature = float | Tensor
 """A number, or a tensor that broadcasts over one sample."""
@@ -49,7 +49,7 @@ class Threat:
         if self.norm not in NORMS:
             raise ValueError(f"Unknown norm {self.norm!r}. Use one of {', '.join(NORMS)}.")
         settings = vars(self)  # the dataclass is frozen
-        settings["_device_copies"], settings["_width"] = {}, math.inf
+        settings["_width"] = math.inf
         if self.bounds is not None:
             low, high = _parse_pair("bounds", self.bounds, "(lowest, highest)")
             if all(find_max(bound) == -find_max(-bound) for bound in (low, high)):
@@ -72,12 +72,10 @@ class Threat:
             raise ValueError(f"{name} must be a finite number >= 0, such as 8 / 255, got {length}.")
         if per_feature and self.norm != "linf":
             raise ValueError(f"{name} can be per feature only with norm='linf'. Pass one number.")
-        # A per-feature value may equal the width, to free those features as a patch attack does.
-        if self.norm == "linf" and (
-            largest > self.width or (largest == self.width and not per_feature)
-        ):
+        # An eps may equal the width, for a patch. A call refuses that unless it has a mask.
+        if self.norm == "linf" and largest > self.width:
             raise ValueError(
-                f"{name}={largest:g} spans the whole input range, which is {self.width:g} wide. "
+                f"{name}={largest:g} exceeds the input range, which is {self.width:g} wide. "
                 f"For {largest:g} grey levels of 255, pass {name}={largest:g}/255."
             )
         if self.has_bounds(0, 255) and 0 < largest < _MIN_GREY_LEVELS.get(name, 0):
@@ -92,9 +90,6 @@ class Threat:
 
     def __hash__(self) -> int:
         return hash((self.max_eps, self.norm))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_device_copies": {}}
 
     def __str__(self) -> str:
         if self.eps is None:
@@ -144,17 +139,10 @@ class Threat:
         """`eps`, or each sample's own distance when there is no ball."""
         return self.geometry.size(x - x0) if self.eps is None else self.broadcast(self.eps, x0)
 
-    def broadcast(self, value: PerFeature, like: Tensor) -> PerFeature:
-        """A number as it is, or a per-feature tensor with the rank, dtype and device of `like`."""
-        if not isinstance(value, Tensor):
-            return value
-        copies, key = vars(self)["_device_copies"], (id(value), like.device, like.dtype, like.ndim)
-        if key not in copies:
-            with torch.inference_mode(False):
-                shaped = value.reshape(*[1] * (like.ndim - value.ndim), *value.shape)
-                copies[key] = value, shaped.to(like.dtype).to(like.device, non_blocking=True)
-        broadcast: Tensor = copies[key][1]
-        return broadcast
+    def broadcast(self, value: Any, like: Tensor) -> PerFeature:
+        """A number as it is, or per-feature values with the rank, dtype and device of `like`."""
+        is_number = isinstance(value, int | float)
+        return value if is_number else upload_constant(value, like.ndim, like)
 
     def get_bounds(self, like: Tensor) -> tuple[Any, Any]:
         """The bounds, as two numbers or as two tensors that broadcast against `like`."""
@@ -185,13 +173,13 @@ class Threat:
         x = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
         if self.normalization is None:
             return x
-        mean, std = self._get_mean_and_std(x)
+        mean, std = (self.broadcast(values, x) for values in self.normalization)
         return x * std + mean
 
     def normalize(self, pixels: Tensor) -> Tensor:
         if self.normalization is None:
             return pixels
-        mean, std = self._get_mean_and_std(pixels)
+        mean, std = (self.broadcast(values, pixels) for values in self.normalization)
         return (pixels - mean) / std
 
     def round_to_grey_levels(self, pixels: Tensor) -> Tensor:
@@ -213,7 +201,7 @@ class Threat:
                 x,
                 lambda p: self.round_to_grey_levels(self.clamp(p)),
                 self.geometry,
-                self.max_eps,
+                self.eps,
             )
         limit = (self.broadcast(self.eps, x0) / self.grey_level + 1e-3) // 1 * self.grey_level
         return self.round_to_grey_levels(x0 + self.geometry.project(x - x0, limit))
@@ -228,19 +216,11 @@ class Threat:
             return self.to_pixels(self.normalize(self.clamp(pixels)).to(dtype))
 
         if self.norm != "linf":
-            rounded = round_within_radius(x0, x, quantize, self.geometry, self.max_eps)
+            rounded = round_within_radius(x0, x, quantize, self.geometry, self.eps)
             return self.normalize(rounded).to(dtype)
         nearest = self.normalize(x).to(dtype)
         outside = (self.to_pixels(nearest) - x0).abs() > self.broadcast(self.eps, x0) * (1 + 1e-5)
         return torch.where(outside, nearest.nextafter(self.normalize(x0).to(dtype)), nearest)
-
-    def _get_mean_and_std(self, like: Tensor) -> list[PerFeature]:
-        return [
-            _upload_channels(values, like.ndim, like.dtype, like.device)
-            if isinstance(values, tuple)
-            else self.broadcast(values, like)  # type: ignore[arg-type]
-            for values in self.normalization or ()
-        ]
 
 
 def parse_per_feature(name: str, value: Any) -> PerFeature:
@@ -294,15 +274,6 @@ def _parse_normalization(pair: Any) -> Normalization:
     if isinstance(mean, Tensor) and isinstance(std, Tensor) and mean.ndim == 1:
         return tuple(mean.tolist()), tuple(std.tolist())  # one value per channel
     return mean, std
-
-
-@lru_cache(maxsize=64)
-def _upload_channels(
-    values: tuple[float, ...], ndim: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    with torch.inference_mode(False):
-        tensor = torch.tensor(values, dtype=dtype, device="cpu").reshape(-1, *[1] * (ndim - 2))
-        return tensor.to(device, non_blocking=True)
 
 
 def _to_plain(value: Any) -> Any:

@@ -30,13 +30,17 @@ from adapters_lib.runner.storage import Run as Run
 
 # The public API: each name, with the members that the page documents.
 PUBLIC_API = {
-    "dac.Curriculum": "__call__ threshold step state_dict load_state_dict",
-    "dac.PGD": "__call__",
+    "dac.Curriculum": "__call__ perturb threshold step state_dict load_state_dict",
+    "dac.PGD": "__call__ perturb",
+    "dac.tasks.Task": "prepare_target compute_output compute_loss compute_score "
+    "compute_chance_loss",
+    "dac.tasks": "Classification MultiLabel Segmentation TokenClassification CausalLM Regression "
+    "Embedding ModelLoss call_model",
     "dac.Rerun": "",
     "dac.Threat": "project steepest radius diameter unmoved to_pixels to_inputs representable",
-    "dac.Potency": "model threat loss levels advance",
-    "dac.Batch": "moved with_random_start aimed inputs eps fooled logits gradient direction "
-    "predict as_received",
+    "dac.Potency": "advance plan_steps select_runs",
+    "dac.Batch": "moved ascend with_random_start aimed task inputs eps fooled output logits "
+    "gradient direction predict as_received",
     "dac.Outcome": "summary",
     "dac.Stop": "",
     "dac.rules.DefaultRule": "",

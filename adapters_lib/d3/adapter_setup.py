@@ -77,6 +77,7 @@ def build_method(
         steps,
         attack_steps=config.attack_steps,
         eps_ramp=config.eps_ramp,
+        task=dac.tasks.Classification(),
         loss=build_attack_loss(name, config),
     )
     if curriculum and is_reverse(name) and config.method == "dac" and config.eps_ramp is None:
@@ -110,7 +111,7 @@ class RescaledAdaptiveEps(dac.rules.AdaptiveEps):
         logits, rescaled = result.logits, result.moved(result.x)
         candidates = torch.stack([logits * 2**k for k in range(logits.shape[1].bit_length() + 1)])
         losses = torch.stack([functional.cross_entropy(z, result.y) for z in candidates])
-        rescaled.logits = candidates[losses.argmin(0, keepdim=True)].squeeze(0)
+        rescaled.output = candidates[losses.argmin(0, keepdim=True)].squeeze(0)
         return super().measure(step, rescaled)
 
 

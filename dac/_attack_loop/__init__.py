@@ -1,1 +1,1 @@
-"""Internal: the one attack loop, with the gradient and norm computations that it uses."""
+"""Internal: one attack call, from the caller's batch to its adversarial examples."""

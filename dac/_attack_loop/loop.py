@@ -1,85 +1,82 @@
-"""The one attack loop: advance, score, store the stopped samples, continue with the rest."""
+"""The scored attack loop: advance, score, store the stopped samples, continue with the rest."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dac._torch_utils.pass_counter import register_pass_hook
 from dac.batch import Batch
-from dac.outcome import Outcome
-from dac.potency import Potency, is_resumable
+from dac.potency import Potency
 from dac.stopping import StoppingPolicy
 
-type Measure = Callable[[Batch], dict[str, Tensor]]
-"""Computes statistics of a call's final examples."""
+
+class StopRecord(NamedTuple):
+    """One entry per sample, as in `Outcome`."""
+
+    levels: Tensor
+    scores: Tensor
+    reasons: Tensor
+
+
+def create_stop_record(batch: Batch, policy: StoppingPolicy) -> StopRecord:
+    """Return the record of samples that run to the last level unscored."""
+    levels = torch.full_like(batch.indices, policy.config.max_level)
+    scores = batch.x0.new_full((len(batch),), math.nan)
+    return StopRecord(levels, scores, torch.full_like(levels, policy.max_level_reason))
 
 
 def run_attack_loop(
-    attack: Potency, clean_batch: Batch, policy: StoppingPolicy
-) -> tuple[Tensor, Callable[[Measure], Outcome]]:
-    """Attack `clean_batch` until `policy` stops every sample.
-
-    Return the pixels, and a function that builds the outcome for the callers that report one.
-    `clean_batch.indices` must count from zero.
-    """
-    config, state = policy.config, clean_batch.tally
-    if is_resumable(attack) and config.max_level > attack.levels:
-        raise ValueError(
-            f"max_level={config.max_level} exceeds the attack's {attack.levels} levels."
-        )
-    initial_passes, x0, threat = state.passes, clean_batch.x0, clean_batch.threat
-    batch, result = clean_batch.moved_unchecked(clean_batch.x), torch.empty_like(x0)
-    levels = torch.full_like(batch.indices, config.max_level)
-    reasons = torch.full_like(levels, policy.max_level_reason)
-    scores = x0.new_full((len(x0),), math.nan)
+    attack: Potency, batch: Batch, policy: StoppingPolicy
+) -> tuple[Tensor, StopRecord]:
+    """Attack `batch` until `policy` stops every sample. `batch.indices` must count from zero."""
+    config, result = policy.config, torch.empty_like(batch.x0)
+    record = create_stop_record(batch, policy)
 
     def list_levels(first: int, last: int) -> list[int]:
         """A re-run attack starts from the clean input, so it needs no unscored earlier level."""
         needed = {*config.scored_levels, last}
-        return [k for k in range(first, last + 1) if is_resumable(attack) or k in needed]
+        return [k for k in range(first, last + 1) if not attack.starts_afresh or k in needed]
 
     def score_level(batch: Batch, level: int) -> Batch:
         """Store the samples that `policy` stops, and return the rest."""
         if (decision := policy.select_stopped(batch, level)) is None:
             return batch
         if decision.scores is not None:
-            scores[batch.indices] = decision.scores
+            record.scores[batch.indices] = decision.scores
         mask, active_count = decision.mask, 0
         if mask is None:
             mask = torch.ones_like(batch.indices, dtype=torch.bool)
         elif (active_count := int((~mask).sum())) == len(batch):  # the level's host sync
             return batch
-        reasons[batch.indices] = torch.where(mask, decision.reasons, policy.max_level_reason)
+        record.reasons[batch.indices] = torch.where(mask, decision.reasons, policy.max_level_reason)
         order = mask.argsort(stable=True)
         stopped = batch[order[active_count:]] if active_count else batch
         final_level = decision.final_level or level
         for later_level in list_levels(level + 1, final_level):
             stopped = attack.advance(stopped, later_level)
         result[stopped.indices] = stopped.x
-        levels.index_fill_(0, stopped.indices, final_level)
+        record.levels.index_fill_(0, stopped.indices, final_level)
         return batch[order[:active_count]]
 
-    state.large_steps = config.large_steps
-    is_native = getattr(attack, "is_native", False)
-    with nullcontext() if is_native else state.isolate_third_party_code():
+    # Third-party code may call `view` on a gradient, which needs the caller's memory format.
+    batch = batch.configure(channels_last=batch.call.channels_last and attack.is_native)
+    with nullcontext() if attack.is_native else _isolate_third_party_code(batch):
         for level in list_levels(1, config.max_level):
             if not len(batch):
                 break
             batch = attack.advance(batch, level)
             if level in config.scored_levels:
                 batch = score_level(batch, level)
-    pixels = batch.x if len(batch) == len(x0) else result.index_copy_(0, batch.indices, batch.x)
+    is_whole = len(batch) == len(result)
+    return batch.x if is_whole else result.index_copy_(0, batch.indices, batch.x), record
 
-    def build_outcome(measure: Measure) -> Outcome:
-        final_batch = clean_batch.moved_unchecked(pixels)
-        with state.use(build_graphs=False):
-            statistics = policy.get_statistics(final_batch) | measure(final_batch)
-        unperturbed = threat.unmoved(x0, clean_batch.as_received(pixels))
-        passes, eps = state.passes - initial_passes, None if threat.eps is None else threat.max_eps
-        return Outcome(
-            levels, scores, reasons, unperturbed, passes, config.threshold, eps, statistics
-        )
 
-    return pixels, build_outcome
+@contextmanager
+def _isolate_third_party_code(batch: Batch) -> Iterator[None]:
+    """Count the passes that bypass `batch`, and restore the global generators afterwards."""
+    with register_pass_hook(batch.model, batch.tally.add_passes), batch.random.fork_global_rng():
+        yield

@@ -1,76 +1,89 @@
-"""Conversion from the caller's tensors to a `Batch` and back, with no side effects."""
+"""One attack call: check the inputs, freeze the model, build a `Batch`, attack, convert back."""
 
-import math
-import warnings
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from dac._attack_loop.call_state import CallState, OutputFormat
-from dac._attack_loop.input_checks import check_inputs
-from dac._attack_loop.loop import Measure, run_attack_loop
-from dac._attack_loop.memory_format import prefers_channels_last
+from dac import losses, tasks
+from dac._attack_loop import checks
+from dac._attack_loop.loop import create_stop_record, run_attack_loop
+from dac._functional.model_call import ModelCall
+from dac._functional.pgd import run_pgd
 from dac._torch_utils.deferred_checks import Check, DeferredChecks, check_now
 from dac._torch_utils.freezing import FrozenScope
-from dac._torch_utils.inputs import InputKey, InputStructure, move_tensor, split_inputs
+from dac._torch_utils.inputs import InputKey, LabelledBatch, move_tensors, parse_batch
 from dac._torch_utils.labels import IGNORED
-from dac._torch_utils.model_wrappers import unwrap_ddp
+from dac._torch_utils.layer_hooks import capture_output
+from dac._torch_utils.model_wrappers import get_model_device, unwrap_ddp
 from dac._torch_utils.rng import RandomSource, draw_seed
-from dac._torch_utils.validation import as_labels
-from dac.batch import Batch
-from dac.losses import Loss, takes_class_labels
+from dac._torch_utils.validation import check_count
+from dac.batch import Batch, Tally
+from dac.memory_format import prefers_channels_last
 from dac.outcome import Outcome
-from dac.potency import Potency
+from dac.potency import Potency, StepPlan, add_default_members
 from dac.stopping import AttackConfig, StoppingPolicy
 from dac.threats import Threat
 
 
 def run_attack(
-    attack: Potency, x: Any, y: Any, policy: StoppingPolicy | None = None
+    attack: Any, x: Any, y: Any, policy: StoppingPolicy | None = None
 ) -> tuple[Any, Outcome]:
-    """Run one call of the attack loop. Return detached examples like `x`, and the `Outcome`.
+    """Run one call of a `Potency`. Return detached examples like `x`, and the `Outcome`.
 
-    `policy` decides when each sample stops. By default, all run to `attack.levels`.
+    `policy` decides when each sample stops. By default, all run to `attack.levels`. If the attack
+    has a `layer`, the first item is the perturbation of that module's output.
     """
-    return AttackRunner().run(attack, x, y, policy, seed=draw_seed())
+    return AttackRunner().run(add_default_members(attack), x, y, policy, seed=draw_seed())
 
 
 @dataclass(frozen=True)
 class BatchOptions:
     """How to read a batch and run the model on it. `dac.PGD` documents the fields."""
 
+    task: tasks.Task | None = None
+    layer: nn.Module | None = None
     input_key: InputKey = None
     ignore_index: int = IGNORED
     micro_batch_size: int | None = None
 
     @classmethod
-    def read(cls, attack: object, **overrides: Any) -> BatchOptions:
+    def read(cls, attack: Potency, **overrides: Any) -> BatchOptions:
         """The attack's own settings, under the `overrides` that are not None."""
-        own = {name: getattr(attack, name) for name in cls.__match_args__ if hasattr(attack, name)}
+        own = {name: getattr(attack, name) for name in cls.__match_args__}
         return cls(**own | {name: value for name, value in overrides.items() if value is not None})
+
+    def validate(self, model: nn.Module) -> None:
+        if not isinstance(self.task, tasks.Task | None):
+            raise TypeError(
+                f"task must be an instance, as dac.tasks.Regression(), got {self.task!r}."
+            )
+        if self.layer is not None and not any(self.layer is module for module in model.modules()):
+            raise ValueError(
+                "layer must be a submodule of the model, such as model.get_input_embeddings()."
+            )
+        if self.micro_batch_size is not None:
+            check_count("micro_batch_size", self.micro_batch_size)
 
 
 @dataclass(eq=False)
 class AttackRunner:
-    """Runs the calls of one attack object, and keeps what they learn about the model.
+    """Runs the calls of one attack object.
 
     On an accelerator, only the first call waits for its checks. Each later call reports the
     checks of the one before.
     """
 
-    output_format: OutputFormat = field(default_factory=OutputFormat)
+    default_task: tasks.Task | None = None  # selected once, from the first batch
     _validated: bool = False
-    _checked_batch_statistics: bool = False
-    _pending_checks: deque[DeferredChecks] = field(default_factory=deque)
+    _pending_checks: DeferredChecks = field(default_factory=DeferredChecks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return AttackRunner, (self.output_format,)
+        return AttackRunner, (self.default_task,)
 
     def run(
         self,
@@ -80,165 +93,167 @@ class AttackRunner:
         policy: StoppingPolicy | None = None,
         *,
         seed: int | None,
+        mask: Any = None,
         threat: Threat | None = None,
         options: BatchOptions | None = None,
         eps_scale: float = 1.0,
-        measure: Measure | None = lambda batch: {},
+        measure: Callable[[Batch], dict[str, Tensor]] | None = lambda batch: {},
     ) -> tuple[Any, Any]:
         """Run `attack`. `threat` and `options` replace its own; `seed` is as in `RandomSource`.
 
-        Return the examples and the `Outcome`, which has the results of `measure`. With `measure`
-        None, no outcome is built.
+        Return the examples, or with a layer its perturbation, and the `Outcome`, which has the
+        results of `measure`. With `measure` None, no outcome is built.
         """
         policy = policy or StoppingPolicy(AttackConfig(attack.levels))
-        threat, options = threat or attack.threat, options or BatchOptions.read(attack)
-        inputs, structure = split_inputs(x, options.input_key)
-        device = get_model_device(attack.model, inputs.device)
-        while self._pending_checks:
-            self._pending_checks.popleft().run_callbacks()
-        deferred = DeferredChecks() if self._validated and device.type != "cpu" else None
-        check_inputs(inputs, threat, deferred or check_now)
+        config, threat = policy.config, threat or attack.threat
+        if not attack.starts_afresh and config.max_level > attack.levels:
+            raise ValueError(
+                f"max_level={config.max_level} exceeds the attack's {attack.levels} levels."
+            )
+        options = options or BatchOptions.read(attack)
+        data = parse_batch(x, y, options.input_key, options.layer)
+        random = RandomSource(get_model_device(attack.model, data.inputs.device), seed)
+        previous_checks, self._pending_checks = self._pending_checks, DeferredChecks()
+        previous_checks.run_callbacks()
+        check = self._pending_checks if self._validated else check_now
 
-        def attack_batch(batch: Batch) -> tuple[Tensor, Outcome | None]:
-            batch.tally.checks_output = not self._validated
-            batch.ramp = eps_scale * policy.config.eps_scale
-            batch.threat = threat.scale_eps(batch.ramp)
-            pixels, build_outcome = run_attack_loop(attack, batch, policy)
-            outcome = build_outcome(measure) if measure else None
-            _check_gradients(batch.tally)
-            if policy.config.scored_levels and not self._checked_batch_statistics:
-                self._checked_batch_statistics = True
-                _check_batch_statistics(batch.tally.scope.modules)
-            adversarial = batch.threat.to_inputs(batch.x0, pixels, inputs.dtype)
-            if threat.normalization is not None:  # unchanged values skip the round trip's error
-                clean = move_tensor(inputs.detach(), device)
-                adversarial = torch.where(pixels == batch.x0, clean, adversarial)
-            return adversarial.to(inputs.device), outcome
+        scope, outcome = FrozenScope(attack.model, options.layer), None
+        try:
+            with enable_autograd(), scope:
+                batch, clean = self.create_batch(
+                    scope, attack.loss, threat, data, random, options, check, mask
+                )
+                batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
+                batch.threat = threat.scale_eps(batch.ramp)
+                is_one_pass = 0 < len(batch) <= (options.micro_batch_size or len(batch))
+                is_plain = is_one_pass and not config.scored_levels and config.max_level > 0
+                if is_plain and (plan := attack.plan_steps(batch, config.max_level)):
+                    pixels, record = _run_unscored(batch, plan), None
+                else:
+                    pixels, record = run_attack_loop(attack, batch, policy)
+                if measure:
+                    result = batch.configure(build_graphs=False).moved_unchecked(pixels)
+                    statistics = policy.get_statistics(result) | measure(result)
+                    outcome = Outcome(
+                        *record or create_stop_record(batch, policy),
+                        threat.unmoved(batch.x0, batch.as_received(pixels)),
+                        batch.tally.passes,
+                        config.threshold,
+                        None if threat.eps is None else batch.threat.max_eps,
+                        statistics,
+                    )
+        finally:
+            scope.restore()  # again, in case a KeyboardInterrupt skipped the scope's exit
 
-        adversarial, outcome = self.apply(
-            attack_batch,
-            attack.model,
-            attack.loss,
-            threat,
-            (inputs, structure, y),
-            random=RandomSource(device, seed),
-            options=options,
-            check=deferred or check_now,
-        )
-        self._validated |= len(inputs) > 0
-        if deferred:
-            deferred.start_copy()
-            self._pending_checks.append(deferred)
-        return structure.assemble(adversarial), outcome
+        checks.check_extrema(batch.tally, check)
+        if config.scored_levels and not self._validated:
+            checks.check_batch_statistics(scope.modules)
+        self._validated |= len(batch) > 0
+        self._pending_checks.start_copy()
+        adversarial = batch.threat.to_inputs(batch.x0, pixels, batch.dtype)
+        if threat.normalization is not None:  # unchanged values skip the round trip's error
+            adversarial = torch.where(pixels == batch.x0, clean, adversarial)
+        if options.layer is not None:
+            return adversarial.to(pixels.dtype) - clean, outcome
+        return data.structure.assemble(adversarial.to(data.inputs.device)), outcome
 
-    def apply[T](
+    def create_batch(
         self,
-        function: Callable[[Batch], T],
-        model: nn.Module,
-        loss: Loss,
+        scope: FrozenScope,
+        loss: losses.Loss,
         threat: Threat,
-        data: tuple[Tensor, InputStructure, Any],
-        *,
+        data: LabelledBatch,
         random: RandomSource,
         options: BatchOptions,
         check: Check = check_now,
-    ) -> T:
-        """Call `function` on the clean batch, with the model frozen and autograd on."""
-        (inputs, structure, y), device = data, random.device
-        scope, model = FrozenScope(model), unwrap_ddp(model)
-        try:
-            with torch.inference_mode(False), torch.enable_grad(), scope:
-                # Copies, because autograd rejects tensors that were created under inference mode.
-                x0 = threat.clamp(threat.to_pixels(move_tensor(inputs.detach(), device, copy=True)))
-                labels, class_labels = as_labels(y, len(inputs), x0.dtype), None
-                if takes_class_labels(loss):
-                    labels = class_labels = mark_ignored(
-                        move_tensor(labels, device), options.ignore_index
-                    )
-                else:
-                    labels = move_tensor(labels, device, copy=True)
-                size = min(len(inputs), options.micro_batch_size or len(inputs))
-                state = CallState(
-                    model,
-                    scope,
-                    random,
-                    class_labels,
-                    check,
-                    self.output_format,
-                    size,
-                    options.micro_batch_size,
-                    channels_last=prefers_channels_last(scope.modules, x0),
-                )
-                rows = torch.arange(len(inputs), device=device)
-                structure = structure.to(inputs.device, device)
-                batch = Batch(
-                    model,
-                    loss,
-                    threat,
-                    inputs.dtype,
-                    x0,
-                    x0,
-                    labels,
-                    labels,
-                    rows,
-                    structure,
-                    state,
-                )
-                if scope.has_lazy_parameters and len(batch):
-                    structure.call(model, batch.inputs.clone())
-                    scope.freeze_parameters()
-                return function(batch)
-        except RuntimeError as error:
-            if "nference tensor" not in str(error):
-                raise
-            raise ValueError(
-                "The model holds tensors that were created under torch.inference_mode(), which "
-                "cannot be differentiated. Build, load and move the model outside inference_mode, "
-                "or use torch.no_grad() there."
-            ) from error
-        finally:
-            scope.restore()
+        mask: Any = None,
+        all_labels: Any = None,
+    ) -> tuple[Batch, Tensor]:
+        """Return the checked, clean batch on the model's device, and the tensor that it attacks.
 
-
-def get_model_device(model: nn.Module, default: torch.device) -> torch.device:
-    tensors = chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors), default)
-
-
-def mark_ignored(labels: Tensor, ignore_index: int) -> Tensor:
-    """Return a copy of `labels`, as int64 or floats, with `IGNORED` in place of `ignore_index`."""
-    labels = labels.to(labels.dtype if labels.is_floating_point() else torch.long, copy=True)
-    return (
-        labels if ignore_index == IGNORED else labels.masked_fill_(labels == ignore_index, IGNORED)
-    )
-
-
-def _check_batch_statistics(modules: list[nn.Module]) -> None:
-    if any(isinstance(m, _BatchNorm) and not m.track_running_stats for m in modules):
-        warnings.warn(
-            "The model has BatchNorm with track_running_stats=False, so its output changes as "
-            "stopped samples leave the batch, and the others get a weaker attack. Track running "
-            "statistics, or use a norm that is per sample.",
-            stacklevel=2,
+        Call it inside `scope`. `all_labels` are those of a data set that `data` is a part of.
+        """
+        model, device, layer = unwrap_ddp(scope.modules[0]), random.device, options.layer
+        structure = data.structure.to(data.inputs.device, device)
+        # Copies, because autograd rejects tensors that were created under inference mode.
+        clean, y = move_tensors((data.inputs, data.labels), device, copy=True)
+        is_whole = all_labels is None or all_labels is data.labels
+        data, all_labels = LabelledBatch(clean, structure, y), y if is_whole else all_labels
+        task = options.task or self._select_default_task(model, loss, data, all_labels)
+        y = _prepare_target(task, y, options.ignore_index)
+        call = ModelCall(model, task, None, options.micro_batch_size if task.is_per_sample else 1)
+        if scope.has_lazy_parameters and data.size:
+            call(structure, y, clean.clone())
+            scope.freeze_parameters()
+        if layer is not None:
+            parts = data._replace(labels=y).split(options.micro_batch_size or data.size or 1)
+            runs = (partial(call, p.structure, p.labels, p.inputs) for p in parts)
+            structure = structure.with_constant(clean)
+            clean = torch.cat([capture_output(layer, run) for run in runs])
+            checks.check_layer_output(clean, data.size)
+        checks.check_inputs(clean, threat, check, is_masked=mask is not None)
+        x0 = threat.clamp(threat.to_pixels(clean))
+        tally = Tally(min(data.size, call.micro_batch_size or data.size))
+        if isinstance(task, tasks.Classification):
+            labels = y if is_whole else _prepare_target(task, all_labels, options.ignore_index)
+            tally.check_output = partial(checks.check_logits, labels, check, not self._validated)
+        channels_last = prefers_channels_last(scope.modules, x0)
+        batch = Batch(
+            call=replace(call, layer=layer, channels_last=channels_last),
+            loss=tasks.select_loss(task, loss),
+            threat=threat,
+            dtype=clean.dtype,
+            x0=x0,
+            x=x0,
+            y=y,
+            target=y,
+            indices=torch.arange(data.size, device=device),
+            structure=structure,
+            tally=tally,
+            random=random,
+            mask=None if mask is None else checks.broadcast_mask(mask, x0),
         )
+        return batch, clean
+
+    def _select_default_task(
+        self, model: nn.Module, loss: losses.Loss, data: LabelledBatch, all_labels: Any
+    ) -> tasks.Task:
+        if loss not in losses.CLASS_LOSSES:
+            return tasks.CustomLoss(loss)
+        if self.default_task is None and data.size:
+            y, shape = tasks.Classification().prepare_target(all_labels), None
+            if y.shape[1:].numel() > 1:  # the layout depends on the shape of the logits
+                inputs, structure, labels = data.select(slice(2))
+                with torch.no_grad():
+                    shape = ModelCall(model, tasks.Task())(structure, labels, inputs.clone()).shape
+            self.default_task = tasks.select_default_task(model, y, shape)
+        return self.default_task or tasks.Classification()
 
 
-def _check_gradients(state: CallState) -> None:
-    def warn(max_output: float, max_gradient: float = 1.0) -> None:
-        if math.isnan(max_output) or not math.isfinite(max_gradient):
-            message = (
-                "The attack encountered NaN or infinity, and left the affected pixels unchanged. "
-                "Check the model's weights, and prefer bfloat16 to float16."
-            )
-        elif max_gradient == 0:
-            message = (
-                "The input gradient was zero for the whole batch, so it was not attacked. Unless "
-                "the last layer is still all zeros, look for rounding or saturation in the model."
-            )
-        else:
-            return
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+@contextmanager
+def enable_autograd() -> Iterator[None]:
+    """Turn autograd on, also under `no_grad` or `inference_mode`."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except RuntimeError as error:
+        if "nference tensor" not in str(error):
+            raise
+        raise ValueError(
+            "The model holds tensors that were created under torch.inference_mode(), which "
+            "cannot be differentiated. Build, load and move the model outside inference_mode, "
+            "or use torch.no_grad() there."
+        ) from error
 
-    if state.output_extrema:
-        extrema = filter(None, (state.output_extrema, state.gradient_extrema))
-        state.check([torch.stack(values).abs().amax() for values in extrema], warn)
+
+def _run_unscored(batch: Batch, plan: StepPlan) -> Tensor:
+    constants = batch.run_model, batch.loss, batch.threat, batch.dtype
+    pixels, _, extrema = run_pgd(*constants, batch.x0, batch.target, batch.mask, batch.eps, *plan)
+    batch.tally.gradient_extrema += extrema
+    return pixels
+
+
+def _prepare_target(task: tasks.Task, y: Any, ignore_index: int) -> Any:
+    y = task.prepare_target(y)
+    is_marked = ignore_index == IGNORED or not isinstance(task, tasks.Classification)
+    return y if is_marked else y.masked_fill(y == ignore_index, IGNORED)

@@ -27,7 +27,7 @@ def frozen(model: nn.Module) -> AbstractContextManager[None]:
     """Hold `model` in eval mode without parameter gradients, then restore it exactly.
 
     Each submodule gets its own mode and buffers back, so a BatchNorm that was frozen stays frozen.
-    Flags are set directly because some `eval()` methods, such as loralib's, rewrite weights.
+    A module's own `train()` is called, unless it would merge weights, as loralib's does.
     Scopes in several threads may overlap: the last to exit restores the model.
 
     A submodule may define `while_frozen()`, a context manager that is held for the length of
@@ -43,8 +43,9 @@ class FrozenScope:
     from an enclosing `finally`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, hooked_layer: nn.Module | None = None) -> None:
         check_model(model)
+        self._hooked_layer = hooked_layer
         self.modules = list(model.modules())
         self.has_lazy_parameters = False
         self._thread = threading.get_ident()
@@ -54,6 +55,9 @@ class FrozenScope:
         try:
             with _LOCK:
                 _ACTIVE_SCOPES.append(self)
+                for module in self.modules:
+                    if module.training and type(module).train is not nn.Module.train:
+                        self._call_train_method(module)
                 for module in self.modules:
                     self._freeze_module(module)
                 self.freeze_parameters()
@@ -116,12 +120,26 @@ class FrozenScope:
         if isinstance(module, DistributedDataParallel):
             # Ranks run different numbers of passes, so DDP's collectives would hang.
             self._replace_forward(module, module.module.__call__)
-        elif vars(module).get("gradient_checkpointing") is True and _is_checkpoint_unit(module):
+        elif vars(module).get("gradient_checkpointing") is True and self._can_checkpoint(module):
             # transformers checkpoints only in training mode.
             self._replace_forward(module, partial(_run_checkpointed, module.forward))
         # Stock batch norm, which holds most buffers, writes none in eval mode.
         if module._buffers and type(module).forward is not _BatchNorm.forward:
             self._protect_buffers(module)
+
+    def _call_train_method(self, module: nn.Module) -> None:
+        """An override may build or clear a cache for eval mode, as LeViT's does."""
+        if vars(module).get("merge_weights") is not True:
+            self.add_undo(module, partial(_call_train_alone, module, True))
+            _call_train_alone(module, False)
+
+    def _can_checkpoint(self, module: nn.Module) -> bool:
+        """Containers have the flag too, and a recomputation would miss the layer's hook."""
+        _, *descendants = module.modules()
+        return not any(
+            child is self._hooked_layer or vars(child).get("gradient_checkpointing") is True
+            for child in descendants
+        )
 
     def _set_attribute(self, module: nn.Module, name: str, value: object) -> None:
         # nn.Module.__setattr__ is slow, and only a scripted module needs it.
@@ -164,10 +182,17 @@ class FrozenScope:
         self.add_undo(module, partial(cache.__exit__, None, None, None))
 
 
-def _is_checkpoint_unit(module: nn.Module) -> bool:
-    """The flag is also set on the containers of the checkpointed layers."""
-    _, *descendants = module.modules()
-    return not any(vars(child).get("gradient_checkpointing") is True for child in descendants)
+def _call_train_alone(module: nn.Module, mode: bool) -> None:
+    """Call `module.train(mode)` without its recursion, and leave every `training` flag as it is."""
+    modes = {member: member.training for member in module.modules()}
+    try:
+        vars(module)["children"] = tuple
+        module.train(mode)
+    finally:
+        vars(module).pop("children", None)
+        for member, previous_mode in modes.items():
+            if member.training != previous_mode:
+                member.training = previous_mode
 
 
 def _run_checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -1,18 +1,19 @@
 """Batches that are tuples or mappings: one tensor is attacked, and the rest follow its rows."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dac._torch_utils.model_wrappers import mark_batch_dynamic
-from dac._torch_utils.validation import check_tensor
-
 type InputKey = int | str | None
+
+_TOKEN_REMEDY = "For tokens, pass layer=model.get_input_embeddings() and bounds=None."
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +22,13 @@ class InputStructure:
 
     Attributes:
         template: The caller's containers, with the index into `leaves` in place of each value.
+        attacked_index: The index of the attacked leaf, or None if a layer's output is attacked.
         row_leaves: The indices of the leaves that have one row per sample.
     """
 
     template: Any = 0
     leaves: Sequence[Any] = (None,)
-    attacked_index: int = 0
+    attacked_index: int | None = 0
     row_leaves: Sequence[int] = ()
     attacked_key: Any = None
 
@@ -37,7 +39,7 @@ class InputStructure:
     def __getitem__(self, rows: Tensor | slice) -> InputStructure:
         if not self.row_leaves:
             return self
-        selected = {index: _select_rows(self.leaves[index], rows) for index in self.row_leaves}
+        selected = {index: select_rows(self.leaves[index], rows) for index in self.row_leaves}
         return replace(self, leaves=[selected.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 
     def to(self, source: torch.device, target: torch.device) -> InputStructure:
@@ -48,7 +50,7 @@ class InputStructure:
                 return leaf
             # Autograd rejects tensors that were created under inference mode, so copy those.
             device = target if leaf.device == source else leaf.device
-            return move_tensor(leaf.detach(), device, copy=leaf.is_inference())
+            return move_tensors(leaf, device, copy=leaf.is_inference())
 
         return self if self.is_single_tensor else replace(self, leaves=[*map(move, self.leaves)])
 
@@ -57,37 +59,68 @@ class InputStructure:
         leaves, attacked_index = self.leaves, self.attacked_index
         return _map_leaves(lambda i: attacked if i == attacked_index else leaves[i], self.template)
 
-    def call(self, model: nn.Module, attacked: Tensor) -> Any:
-        """Call `model(x)`, `model(*x)` or `model(**x)`."""
-        mark_batch_dynamic(attacked, *(self.leaves[index] for index in self.row_leaves))
-        if self.is_single_tensor:
-            return model(attacked)
-        x = self.assemble(attacked)
-        return model(**x) if isinstance(x, Mapping) else model(*x)
+    def with_constant(self, value: Tensor) -> InputStructure:
+        """Return the structure with `value` in place of the attacked tensor, as a leaf."""
+        leaves = [value if i == self.attacked_index else leaf for i, leaf in enumerate(self.leaves)]
+        return InputStructure(
+            self.template, leaves, None, [*self.row_leaves, self.attacked_index or 0]
+        )
+
+    def mark_batch_dynamic(self, attacked: Tensor) -> None:
+        """Tell a compiled model that the batch size varies, so that it compiles once."""
+        if not torch.compiler.is_compiling() and (dynamo := sys.modules.get("torch._dynamo")):
+            for value in (attacked, *(self.leaves[index] for index in self.row_leaves)):
+                if isinstance(value, Tensor):
+                    dynamo.maybe_mark_dynamic(value, 0)
 
 
-def split_inputs(x: Any, input_key: InputKey = None) -> tuple[Tensor, InputStructure]:
+class LabelledBatch(NamedTuple):
+    """The caller's `x` and `y`. With a layer, `inputs` is any tensor with one row per sample."""
+
+    inputs: Tensor
+    structure: InputStructure
+    labels: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.inputs)
+
+    def select(self, rows: slice) -> LabelledBatch:
+        return LabelledBatch(
+            self.inputs[rows], self.structure[rows], select_rows(self.labels, rows)
+        )
+
+    def split(self, size: int) -> Iterator[LabelledBatch]:
+        return (self.select(slice(start, start + size)) for start in range(0, self.size, size))
+
+
+def parse_batch(x: Any, y: Any, input_key: InputKey, layer: nn.Module | None) -> LabelledBatch:
+    inputs, structure = split_inputs(x, input_key, needs_floats=layer is None)
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    return LabelledBatch(inputs, structure, _convert_labels(y, len(inputs), dtype))
+
+
+def split_inputs(
+    x: Any, input_key: InputKey = None, needs_floats: bool = True
+) -> tuple[Tensor, InputStructure]:
     """Return the tensor to attack, by default the first floating-point one, and the rest."""
     if not isinstance(x, Mapping | tuple | list):
-        check_tensor(x)
+        _check_tensor(x, needs_floats)
         return x, InputStructure()
     entries = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
     if input_key is None:
-        keys = [
-            k
-            for k, v in entries.items()
-            if isinstance(v, Tensor) and v.is_floating_point() and v.ndim
-        ]
+        tensors = {k: v for k, v in entries.items() if isinstance(v, Tensor) and v.ndim}
+        keys = [k for k, v in tensors.items() if v.is_floating_point() or not needs_floats]
         # A tokeniser's mask is sometimes cast to float along with everything else.
         if (input_key := min(keys, key=lambda key: "mask" in str(key), default=None)) is None:
             raise TypeError(
                 f"The {type(x).__name__} has no floating-point tensor to attack. Convert images "
-                "with torch.as_tensor(x).float(); for tokens, pass inputs_embeds, not input_ids."
+                f"with torch.as_tensor(x).float(). {_TOKEN_REMEDY}"
             )
     if input_key not in entries:
         raise ValueError(f"input_key={input_key!r} is not one of the batch's {list(entries)}.")
     attacked = entries[input_key]
-    check_tensor(attacked)
+    _check_tensor(attacked, needs_floats)
     leaves: list[Any] = []
 
     def has_rows(value: Any) -> bool:
@@ -108,10 +141,52 @@ def split_inputs(x: Any, input_key: InputKey = None) -> tuple[Tensor, InputStruc
     return attacked, InputStructure(template, leaves, attacked_index, row_leaves, input_key)
 
 
-def move_tensor(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
-    """Move `tensor`, without a host sync unless the caller could overwrite it too early."""
-    asynchronous = tensor.is_cpu and device.type == "cuda" and not tensor.is_pinned()
-    return tensor.to(device, copy=copy, non_blocking=asynchronous)
+def move_tensors(tree: Any, device: torch.device, copy: bool = False) -> Any:
+    """Detach and move tensors, without a host sync unless the caller could overwrite them."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        asynchronous = leaf.is_cpu and device.type == "cuda" and not leaf.is_pinned()
+        return leaf.detach().to(device, copy=copy, non_blocking=asynchronous)
+
+    return _map_leaves(move, tree)
+
+
+def _check_tensor(x: Tensor, needs_floats: bool) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"Inputs must be a tensor, or a tuple or mapping of tensors, not a {type(x).__name__}. "
+            "Use torch.as_tensor."
+        )
+    if needs_floats and not x.is_floating_point():
+        raise TypeError(
+            f"Inputs are {x.dtype}, which has no gradient. Convert images with x.float() / 255, "
+            f"or with x.float() and bounds=(0, 255). {_TOKEN_REMEDY}"
+        )
+    if x.ndim == 0:
+        raise ValueError("Inputs need a batch dimension. Pass x[None] for one sample.")
+
+
+def _convert_labels(y: Any, sample_count: int, dtype: torch.dtype) -> Any:
+    """Convert numbers to a tensor, with floats no wider than `dtype`. Other lists stay lists."""
+    if isinstance(y, Mapping):
+        return {key: _convert_labels(value, sample_count, dtype) for key, value in y.items()}
+    if not (
+        isinstance(y, list | tuple)
+        and any(getattr(item, "ndim", 0) and torch.is_tensor(item) for item in y)
+    ):
+        with suppress(TypeError, ValueError, RuntimeError):
+            y = torch.as_tensor(y)
+    shape = (len(y),) if isinstance(y, list | tuple) else getattr(y, "shape", ())
+    if shape[:1] != (sample_count,):
+        raise ValueError(
+            f"There are {sample_count} inputs, but y is a {type(y).__name__} of shape "
+            f"{tuple(shape)}. Pass one label per input, with a batch dimension for one sample."
+        )
+    if not isinstance(y, Tensor):
+        return list(y)
+    return y.detach().to(dtype) if y.dtype == torch.float64 else y.detach()
 
 
 def _map_leaves(
@@ -133,7 +208,10 @@ def _rebuild(container: Any, items: Any) -> Any:
     return container._make(items) if hasattr(container, "_make") else type(container)(items)
 
 
-def _select_rows(value: Any, rows: Tensor | slice) -> Any:
+def select_rows(value: Any, rows: Tensor | slice) -> Any:
+    """Index a tensor, an array or a list of samples, or each value of a dict. None stays None."""
+    if isinstance(value, dict | None):
+        return None if value is None else {k: select_rows(v, rows) for k, v in value.items()}
     if isinstance(rows, slice):
         return value[rows]
     if isinstance(value, Tensor):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dac._torch_utils.deferred_checks import Check
+from dac._torch_utils.outputs import TASK_REMEDY
 
 IGNORED = -100  # the label that torch's cross-entropy ignores
 
@@ -15,18 +16,13 @@ def to_class_logits(logits: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
-def move_classes_first(logits: Tensor, y: Tensor) -> Tensor:
-    """Convert N x tokens x classes, where only that reading fits `y`, to N x classes x tokens."""
-    classes_last = logits.ndim > 2 and y.shape[1:] == logits.shape[1:-1] != logits.shape[2:]
-    return logits.movedim(-1, 1) if classes_last else logits
-
-
 def align_labels(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return class logits, and `y` as int64 indices or as probabilities of the logits' shape.
 
     An ignored label is `IGNORED` as an index, and all zeros as probabilities.
     """
-    logits = move_classes_first(logits, y)
+    if logits.ndim > 2 and y.shape[1:] == logits.shape[1:-1] != logits.shape[2:]:
+        logits = logits.movedim(-1, 1)  # only N x tokens x classes fits
     binary = logits.ndim == 1 or logits.shape[1] == 1
     logits = to_class_logits(logits)
     if y.shape == logits.shape:
@@ -63,25 +59,25 @@ def find_errors(logits: Tensor, y: Tensor) -> Tensor:
 
 def is_multi_hot(y: Tensor) -> Tensor:
     """Whether `y`, which has the logits' shape, is zeros and ones but not one class per row."""
-    return ((y == 0) | (y == 1) | (y == IGNORED)).all() & ~_is_distribution(y).all()
+    return ((y == 0) | (y == 1) | (y == IGNORED)).all() & ~is_distribution(y).all()
 
 
-def _is_distribution(y: Tensor) -> Tensor:
+def is_distribution(y: Tensor) -> Tensor:
     """Whether each row is probabilities, or is ignored as a whole."""
     return ((y >= 0).all(1) & ((y.float().sum(1) - 1).abs() < 0.02)) | (y == IGNORED).all(1)
 
 
 def check_labels(logits: Tensor, y: Tensor, check: Check) -> None:
     """Raise ValueError if `y` does not fit the classes of `logits`. The rows may differ."""
-    logits = move_classes_first(logits, y)
     shape = to_class_logits(logits).shape[1:]
     class_count, binary = shape[0], shape != logits.shape[1:]
     if y.shape[1:] == shape:
-        return check([_is_distribution(y).all() | is_multi_hot(y)], _check_probabilities)
+        return check([is_distribution(y).all()], _check_probabilities)
     if y.shape[1:].numel() != shape[1:].numel():
         raise ValueError(
             f"Labels of shape {tuple(y.shape)} do not fit a model with {class_count} classes and "
-            f"logits of shape {tuple(logits.shape)}. Pass class indices or one column per class."
+            f"logits of shape {tuple(logits.shape)}. Pass class indices or one column per class. "
+            + TASK_REMEDY
         )
 
     def check_indices(low: float, high: float, has_fractions: float = False) -> None:
@@ -89,10 +85,11 @@ def check_labels(logits: Tensor, y: Tensor, check: Check) -> None:
             raise ValueError(
                 f"Labels range from {low:g} to {high:g}, but the model has {class_count} classes. "
                 f"Number them from 0 to {class_count - 1}, widen the model's last layer, or pass "
-                f"ignore_index={low if low < 0 else high:g} if that value marks unlabelled data."
+                f"ignore_index={low if low < 0 else high:g} if that value marks unlabelled data. "
+                "For real-valued targets, pass task=dac.tasks.Regression()."
             )
         if has_fractions:
-            raise ValueError("Labels are fractions. Pass class indices, or `loss=` for regression.")
+            raise ValueError(f"Labels are fractions, not class indices. {TASK_REMEDY}")
 
     values = y.float()
     values = values.masked_fill(values == IGNORED, 0)
@@ -104,6 +101,5 @@ def check_labels(logits: Tensor, y: Tensor, check: Check) -> None:
 def _check_probabilities(valid: float) -> None:
     if not valid:
         raise ValueError(
-            "Labels with one column per class must be probabilities that sum to 1, or zeros and "
-            "ones for several labels per input. For any other target, pass `loss=`."
+            f"Labels with one column per class must be probabilities that sum to 1. {TASK_REMEDY}"
         )

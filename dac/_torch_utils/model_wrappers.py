@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
+from itertools import chain
 
-from torch import Tensor, compiler, distributed, nn
+import torch
+from torch import compiler, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 _SHARDED_CLASS_NAMES = {"FullyShardedDataParallel", "FSDPModule", "DTensor"}
@@ -32,12 +34,9 @@ def check_unsharded(model: nn.Module) -> None:
             )
 
 
-def mark_batch_dynamic(*values: object) -> None:
-    """Tell a compiled model that the batch size of these tensors varies, so it compiles once."""
-    if dynamo := sys.modules.get("torch._dynamo"):
-        for value in values:
-            if isinstance(value, Tensor):
-                dynamo.maybe_mark_dynamic(value, 0)
+def get_model_device(model: nn.Module, default: torch.device) -> torch.device:
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors), default)
 
 
 def disable_compilation[**P, T](function: Callable[P, T]) -> Callable[P, T]:

@@ -1,17 +1,21 @@
-"""Finding the logits in a model's output, and rejecting outputs that are not logits."""
+"""Reading one tensor from a model's output, and rejecting class probabilities."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_VIEW_NODES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy")
-_TRANSPARENT_NODES = (*_VIEW_NODES, "Clone", "Permute", "Transpose", "Alias", "Clamp")
-_ARITHMETIC_NODES = ("AddBackward", "Sub", "Mul", "Div", "Neg")
-_AVERAGING_NODES = (*_TRANSPARENT_NODES, *_ARITHMETIC_NODES, "Mean", "Sum", "Stack")
-_LINEAR_NODES = ("Addmm", "Mm", "Bmm", "Linear")
+TASK_REMEDY = (
+    "Pass the model's task: task=dac.tasks.Classification(), MultiLabel(), Segmentation(), "
+    "TokenClassification(), CausalLM(), Regression(), Embedding() or ModelLoss()."
+)
+# Operations after which probabilities are still probabilities, as in an ensemble's mean.
+_TRANSPARENT_NODES = (
+    *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy"),
+    *("Clone", "Permute", "Transpose", "Alias", "Roll", "Upsample", "Clamp", "LogBackward"),
+    *("AddBackward", "Mul", "Div", "Mean", "Sum", "Stack"),
+)
 _SATURATED_LOG_PROBABILITY = -18.0
 _PROBABILITY_MESSAGE = (
     "The model's output is {0} probabilities, not logits. They saturate, which weakens attacks "
@@ -22,107 +26,116 @@ _PROBABILITY_MESSAGE = (
 
 def extract_logits(output: Any, sample_count: int | None = None) -> Tensor:
     """The logits in a model's output for `sample_count` inputs, in float32 or float64."""
-    logits = output
-    if not isinstance(logits, Tensor):
-        logits = getattr(output, "logits", output)
-        if isinstance(logits, Mapping):
-            logits = logits.get("logits")
-        elif isinstance(logits, tuple | list) and logits:
-            logits = next(iter(_list_candidates(logits)), logits[0])
-    if not isinstance(logits, Tensor):
+    if (logits := find_logits(output)) is None:
         raise TypeError(
-            f"Found no logits in the model's output, a {type(output).__name__}. Return a tensor, "
-            "a tuple that starts with one, or an object or dict with `logits`."
+            f"Found no logits in the model's output, a {type(output).__name__} with the tensors "
+            f"{_get_shapes(output)}. {TASK_REMEDY} Its output_key= selects one of them."
         )
     if sample_count == 1 and logits.shape[:1] != (1,):
         logits = logits[None]  # a bare squeeze() in the model, on a batch of one
     return logits if logits.dtype in (torch.float32, torch.float64) else logits.float()
 
 
-def check_is_logits(output: Any, logits: Tensor, y: Tensor) -> None:
-    """Raise ValueError if `logits`, extracted from `output`, is probabilities or features."""
-    last_operation = _get_last_operation(logits, _TRANSPARENT_NODES)
-    if last_operation.startswith("Sigmoid") or _has_sigmoid_range(logits):
-        raise ValueError(_PROBABILITY_MESSAGE.format("sigmoid"))
-    if last_operation.startswith("Softmax") or _sums_to_one(logits) or _is_saturated_log(logits):
-        raise ValueError(_PROBABILITY_MESSAGE.format("softmax"))
-    if isinstance(output, tuple | list) and not hasattr(output, "logits"):
-        first, *others = _list_candidates(output) or [logits]
-        if any(_is_likelier_logits(other, first, y) for other in others):
-            shapes = [tuple(item.shape) for item in (first, *others)]
+def find_logits(output: Any) -> Tensor | None:
+    if isinstance(output, Tensor):
+        return output
+    tensors = _list_tensors(output)
+    first = next(iter(tensors.values()), None) if isinstance(output, tuple | list) else None
+    # torchvision's segmentation models use "out".
+    logits = getattr(output, "logits", tensors.get("logits", tensors.get("out", first)))
+    return logits if isinstance(logits, Tensor) else None
+
+
+def select_entry(output: Any, key: str | int | None) -> Any:
+    """Return the entry `key` of `output`, or `output` itself if `key` is None."""
+    if key is None:
+        return output
+    if isinstance(key, int) and isinstance(output, tuple | list):
+        return output[key]
+    if (entry := _list_tensors(output).get(key, getattr(output, str(key), None))) is None:
+        raise ValueError(f"output_key={key!r} is not in the model's output, {_get_shapes(output)}.")
+    return entry
+
+
+def extract_like(output: Any, key: str | int | None, target: Tensor) -> Tensor:
+    """Return the entry `key`, or else the only one of the size of `target`, in that shape."""
+    tensors = _list_tensors(select_entry(output, key)).values()
+    if len(matches := [t for t in tensors if t.numel() == target.numel()]) != 1:
+        raise ValueError(
+            f"Expected one output for targets of shape {tuple(target.shape)}, got "
+            f"{_get_shapes(output)}. Check the targets, or give the task an output_key=."
+        )
+    return matches[0].reshape(target.shape)
+
+
+def extract_loss(output: Any) -> Tensor:
+    """Return the scalar loss in the output of a model that was given its targets."""
+    if isinstance(output, Mapping):
+        is_all_scalars = all(isinstance(v, Tensor) and not v.ndim for v in output.values())
+        loss = output.get("loss", sum(output.values()) if is_all_scalars else None)
+    else:
+        loss = getattr(output, "loss", output[0] if isinstance(output, tuple | list) else output)
+    if not isinstance(loss, Tensor) or loss.ndim > 1:
+        raise TypeError(
+            f"Found no loss in the model's output, a {type(output).__name__}. Return a scalar, a "
+            "dict of them or an object with `loss`, or subclass dac.tasks.Task."
+        )
+    return loss.mean()
+
+
+def check_logits_come_first(output: Any) -> None:
+    """Raise ValueError if `output` is a tuple in which a later tensor could be the logits."""
+    if isinstance(output, tuple | list) and not torch.compiler.is_compiling():
+        first, *others = _list_tensors(output).values() or [torch.empty(0)]
+        rivals = {t.grad_fn for t in others if t.ndim == first.ndim and t.shape != first.shape}
+        # Features are no rival of the logits that are computed from them.
+        if rivals and not hasattr(output, "logits") and not rivals <= _find_ancestors(first):
             raise ValueError(
-                f"The model returns a tuple of outputs with shapes {shapes}, and the first is not "
-                "the logits. Wrap the model so that it returns the logits first, or alone."
+                f"The model returns a tuple of outputs, {_get_shapes(output)}, in which the logits "
+                "are ambiguous. Pass their index, as task=dac.tasks.Classification(output_key=1)."
             )
 
 
-def is_linear_output(logits: Tensor) -> bool:
-    """Whether `logits` comes from a linear layer, which puts the classes last."""
-    return _get_last_operation(
-        logits, (*_VIEW_NODES, *_ARITHMETIC_NODES, "LogSoftmax", "Tanh", "MaskedFill", "Clamp")
-    ).startswith(_LINEAR_NODES)
-
-
-def _list_candidates(output: Any) -> list[Tensor]:
-    """Skips a scalar loss and integer predictions."""
-    return [t for t in output if isinstance(t, Tensor) and t.is_floating_point() and t.ndim]
-
-
-def _get_last_operation(tensor: Tensor, skipped: tuple[str, ...]) -> str:
-    node = tensor.grad_fn
-    while node is not None and node.name().startswith(skipped):
-        node = node.next_functions[0][0]
-    return "" if node is None else node.name()
-
-
-def _sums_to_one(logits: Tensor) -> bool:
-    if logits.ndim < 2 or logits.shape[1] < 2 or not logits.numel():
-        return False
+def check_not_probabilities(logits: Tensor) -> None:
+    """Raise ValueError if `logits` comes from a softmax or a sigmoid, and has its range."""
+    node, names = logits.grad_fn, [""]
+    while node is not None:
+        names.append(node.name())
+        node = node.next_functions[0][0] if names[-1].startswith(_TRANSPARENT_NODES) else None
     values = logits.detach()
-    # Half-precision sums are coarse, so they count only where chance cannot explain them.
-    is_half = (values == values.bfloat16()).all() | (values == values.half()).all()
-    tolerance = torch.where(is_half & (values.numel() >= 16), 1e-2, 1e-5)
-    low, high = values.aminmax()
-    return bool((low >= 0) & (high > low) & ((values.sum(1) - 1).abs().amax() < tolerance))
+    is_softmax, is_sigmoid = (names[-1].startswith(name) for name in ("Softmax", "Sigmoid"))
+    is_invalid = (values >= 0).all() & (values <= 1).all()
+    if is_softmax and "LogBackward0" in names:  # valid until the softmax underflows
+        is_invalid = values.topk(2, dim=1).values.amin() < _SATURATED_LOG_PROBABILITY
+    elif not (is_softmax or is_sigmoid):  # a compiled model's graph is opaque
+        if values.ndim < 2 or values.shape[1] < 2:
+            return
+        # Half-precision sums are coarse, so they count only where chance cannot explain them.
+        is_half = (values == values.bfloat16()).all() | (values == values.half()).all()
+        tolerance = torch.where(is_half & (values.numel() >= 16), 1e-2, 1e-5)
+        is_invalid &= ((values.sum(1) - 1).abs().amax() < tolerance) & (values.std() > 0)
+    if is_invalid:
+        raise ValueError(_PROBABILITY_MESSAGE.format("sigmoid" if is_sigmoid else "softmax"))
 
 
-def _has_sigmoid_range(logits: Tensor) -> bool:
-    """For an average of sigmoids, or a single output whose graph is opaque, as when compiled."""
-    is_average = _get_last_operation(logits, _AVERAGING_NODES).startswith("Sigmoid")
-    is_opaque = logits.numel() == len(logits) >= 32 and not is_linear_output(logits)
-    if not (is_average or is_opaque):
-        return False
-    low, high = logits.detach().aminmax()
-    return bool((low >= 0) & (high <= 1) & (high - low > (0 if is_average else 0.5)))
+def _list_tensors(output: Any) -> dict[Any, Tensor]:
+    """The entries of `output` by key, without a scalar loss or integer predictions."""
+    if isinstance(output, Tensor):
+        return {None: output}
+    entries = enumerate(output) if isinstance(output, tuple | list) else None
+    items = (
+        entries
+        or (output if isinstance(output, Mapping) else getattr(output, "__dict__", {})).items()
+    )
+    return {k: v for k, v in items if isinstance(v, Tensor) and v.is_floating_point() and v.ndim}
 
 
-def _is_saturated_log(logits: Tensor) -> bool:
-    """Whether `logits` is log(softmax) on which the softmax has already underflowed."""
-    if not _get_last_operation(logits, _TRANSPARENT_NODES).startswith("LogBackward"):
-        return False
-    if not _get_last_operation(logits, (*_AVERAGING_NODES, "LogBackward")).startswith("Softmax"):
-        return False
-    return bool(logits.detach().topk(2, dim=1).values.amin() < _SATURATED_LOG_PROBABILITY)
+def _get_shapes(output: Any) -> dict[Any, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in _list_tensors(output).items()}
 
 
-def _is_likelier_logits(other: Tensor, first: Tensor, y: Tensor) -> bool:
-    if len(other) != len(y):
-        return False
-    if other.ndim <= first.ndim and _find_layers(first) < _find_layers(other):
-        return True  # `first` is an intermediate result on the way to `other`
-    if other.ndim != 2 or first.ndim != 2 or y.ndim != 1:
-        return False
-    gains = (other.argmax(1) == y).int() - (first.argmax(1) == y).int()
-    gain, discordant_count = torch.stack([gains.sum(), gains.abs().sum()]).tolist()
-    # McNemar's test at four sigma, or a difference on two thirds of a small batch.
-    return bool(gain > 4 * math.sqrt(discordant_count) or gain >= max(6, 2 * len(y) / 3))
-
-
-def _find_layers(tensor: Tensor) -> set[Any]:
-    """The linear and convolution nodes of the autograd graph that `tensor` depends on."""
-    visited, stack = set(), [tensor.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in visited:
-            visited.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    return {node for node in visited if node.name().startswith((*_LINEAR_NODES, "Convolution"))}
+def _find_ancestors(tensor: Tensor) -> set[Any]:
+    ancestors, pending = {None}, {tensor.grad_fn} - {None}
+    while pending := {parent for node in pending for parent, _ in node.next_functions} - ancestors:
+        ancestors |= pending
+    return ancestors

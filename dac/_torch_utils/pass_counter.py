@@ -6,18 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from dac._torch_utils.model_wrappers import disable_compilation
-from dac._torch_utils.outputs import extract_logits
 
 
 @dataclass
 class PassCounter:
     count: int = 0
 
-    def add(self, output: Any, sample_count: int) -> None:
+    def add(self, sample_count: int) -> None:
         self.count += sample_count
 
 
@@ -29,13 +30,17 @@ def count_passes(model: nn.Module) -> Iterator[PassCounter]:
         yield counter
 
 
-def register_pass_hook(model: nn.Module, callback: Callable[[Any, int], None]) -> RemovableHandle:
-    """Call `callback(output, sample_count)` after each forward pass in this thread."""
+def register_pass_hook(model: nn.Module, callback: Callable[[int], None]) -> RemovableHandle:
+    """Call `callback(sample_count)` after each forward pass in this thread."""
     thread = threading.get_ident()
 
-    def report_pass(module: nn.Module, arguments: Any, output: Any) -> None:
+    def report_pass(module: nn.Module, arguments: Any, options: Any, output: Any) -> None:
         if threading.get_ident() == thread:
-            is_single_tensor = len(arguments) == 1 and isinstance(arguments[0], Tensor)
-            callback(output, len(arguments[0] if is_single_tensor else extract_logits(output)))
+            tensors = (
+                v for v in tree_leaves((arguments, options)) if torch.is_tensor(v) and v.ndim
+            )
+            callback(len(next(tensors, ())))
 
-    return nn.Module.register_forward_hook(model, disable_compilation(report_pass))
+    return nn.Module.register_forward_hook(
+        model, disable_compilation(report_pass), with_kwargs=True
+    )

@@ -7,14 +7,12 @@ import torch
 
 from dac._torch_utils.validation import check_count
 from dac.attacks.torchattacks_adapter import from_torchattacks, is_torchattack
-from dac.potency import Potency
+from dac.potency import REQUIRED_MEMBERS, Potency, add_default_members
 from dac.threats import Normalization, Threat
-
-_MEMBERS = ("model", "threat", "loss", "levels", "advance")
 
 
 def is_attack(candidate: Any) -> bool:
-    return is_torchattack(candidate) or isinstance(candidate, Potency)
+    return is_torchattack(candidate) or all(hasattr(candidate, name) for name in REQUIRED_MEMBERS)
 
 
 def as_potency(attack: Any, threat: Threat | None = None) -> Potency:
@@ -25,15 +23,14 @@ def as_potency(attack: Any, threat: Threat | None = None) -> Potency:
     if is_torchattack(attack):
         return from_torchattacks(attack, threat)
     if not is_attack(attack):
-        missing = [name for name in _MEMBERS if not hasattr(attack, name)]
+        missing = [name for name in REQUIRED_MEMBERS if not hasattr(attack, name)]
         raise TypeError(
             f"A {type(attack).__name__} is not an attack: it lacks {', '.join(missing)}. Pass "
             "dac.PGD, a torchattacks object or a dac.Potency, or wrap a function of "
             "(x, y, potency) as dac.Rerun(function, model, levels=..., threat=...)."
         )
     check_count("levels", attack.levels)
-    potency: Potency = attack
-    return potency
+    return add_default_members(attack)
 
 
 def resolve_threat(own: Threat, override: Threat | None, normalization: Normalization) -> Threat:

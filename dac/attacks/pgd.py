@@ -1,31 +1,35 @@
 """Projected gradient descent, one gradient per level."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dac._attack_loop.norms import NormName, broadcast_per_sample, flatten_samples
-from dac._attack_loop.runner import AttackRunner
+from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.labels import IGNORED
+from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.model_wrappers import disable_compilation
+from dac._torch_utils.norms import NormName, broadcast_per_sample, flatten_samples
 from dac._torch_utils.rng import derive_seed, draw_seed
 from dac._torch_utils.validation import check_count, check_model
 from dac.batch import Batch
-from dac.losses import Loss, cross_entropy, takes_class_labels
+from dac.losses import Loss, cross_entropy
+from dac.potency import Potency, StepPlan
+from dac.tasks import Classification, Task
 from dac.threats import Bounds, Normalization, PerFeature, Threat, parse_per_feature
 
 
 @dataclass(eq=False)
-class PGD:
+class PGD(Potency):
     """PGD (Madry et al. 2018). Give it to a `Curriculum`, or call it as `attack(x, y)`.
 
     Args:
-        model: Maps inputs to logits.
+        model: The model to attack.
         eps: The ball's radius, in pixels: a number or, in L-infinity, a tensor per feature.
         steps: The number of steps at full strength.
         alpha: A fixed step size. By default step `k` is `2 * eps / k`, so that the first few
@@ -33,7 +37,11 @@ class PGD:
         norm: "linf", "l2" or "l1".
         random_start: Start from a random point of the ball.
         restarts: The number of runs of `steps` steps. Each sample keeps its strongest result.
-        loss: The per-sample loss to maximise, as `loss(logits, y)`.
+        task: A `dac.tasks.Task`, for a model that is not a plain classifier.
+        layer: A submodule whose output is perturbed in place of the input. It needs `perturb`, and
+            usually `bounds=None`.
+        loss: The per-sample loss to maximise, as `loss(output, y)`, in place of the task's. Without
+            `task`, `output` is the logits, or the model's whole output if it has none.
         bounds: The lowest and highest valid pixel, as numbers or tensors per feature, or None.
         targeted: Minimise the loss instead, taking `y` as the classes to reach.
         normalization: `(mean, std)` per channel, if the batch is already normalised.
@@ -43,7 +51,7 @@ class PGD:
         micro_batch_size: The most samples that go through the model at once.
     """
 
-    is_native: ClassVar[bool] = True
+    is_native = True
 
     model: nn.Module = field(repr=False)
     eps: PerFeature = 8 / 255
@@ -53,6 +61,8 @@ class PGD:
     norm: NormName = "linf"
     random_start: bool = True
     restarts: int = 1
+    task: Task | None = field(default=None, repr=False)
+    layer: nn.Module | None = field(default=None, repr=False)
     loss: Loss = field(default=cross_entropy, repr=False)
     bounds: Bounds = (0.0, 1.0)
     targeted: bool = False
@@ -65,8 +75,7 @@ class PGD:
         check_model(self.model)
         check_count("steps", self.steps)
         check_count("restarts", self.restarts)
-        if self.micro_batch_size is not None:
-            check_count("micro_batch_size", self.micro_batch_size)
+        BatchOptions.read(self).validate(self.model)
         if self.restarts > 1 and not self.random_start:
             raise ValueError("restarts > 1 would repeat one run. Pass random_start=True.")
         self.threat.check_length("eps", self.eps)
@@ -81,19 +90,30 @@ class PGD:
             vars(self).pop("threat", None)  # rebuilt from the new setting
         super().__setattr__(name, value)
 
+    def __call__(self, x: Any, y: Any, *, mask: Any = None) -> Any:
+        """Return adversarial examples at full strength, with the structure of `x`.
+
+        `mask` broadcasts to the attacked tensor, and only its true entries change.
+        """
+        check_has_no_layer(self.layer)
+        return self._attack(x, y, mask)
+
+    def perturb(self, x: Any, y: Any, *, mask: Any = None) -> AbstractContextManager[Any]:
+        """As `Curriculum.perturb`, at full strength."""
+        return perturb_output(self.layer, x, self._attack(x, y, mask))
+
     @disable_compilation
-    def __call__(self, x: Any, y: Any) -> Any:
-        """Return adversarial examples at full strength, with the structure of `x`."""
+    def _attack(self, x: Any, y: Any, mask: Any) -> Any:
         self._has_trained |= self.model.training
         if torch.is_grad_enabled() and self.model.training == self._has_trained:
             seed = draw_seed()
         else:  # a validation call must not advance the generator that training draws from
             self._validation_seed += 1
             seed = derive_seed(self._validation_seed)
-        return self._runner.run(self, x, y, seed=seed, measure=None)[0]
+        return self._runner.run(self, x, y, seed=seed, mask=mask, measure=None)[0]
 
     @cached_property
-    def threat(self) -> Threat:
+    def threat(self) -> Threat:  # type: ignore[override]
         return Threat(
             self.eps,
             self.norm,
@@ -103,19 +123,26 @@ class PGD:
         )
 
     @property
-    def levels(self) -> int:
+    def levels(self) -> int:  # type: ignore[override]
         return self.steps * self.restarts
 
     def advance(self, batch: Batch, level: int) -> Batch:
         step = (level - 1) % self.steps + 1
         if step == 1 and self.random_start:
             batch = batch.with_random_start()
-        if self.alpha is None:
-            step_size = compute_step_size(batch, step)
-        else:
-            step_size = batch.threat.broadcast(self.alpha, batch.x0) * batch.ramp
-        batch = take_ascent_step(batch, batch.direction, step_size)
+        batch = batch.ascend(batch.direction, self._get_step_size(batch, step))
         return _keep_strongest(batch) if self.restarts > 1 and step == self.steps else batch
+
+    def plan_steps(self, batch: Batch, level_count: int) -> StepPlan | None:
+        if self.restarts > 1 or type(self).advance is not PGD.advance:
+            return None
+        step_sizes = [self._get_step_size(batch, step) for step in range(1, level_count + 1)]
+        return batch.draw_noise() if self.random_start else None, step_sizes
+
+    def _get_step_size(self, batch: Batch, step: int) -> Any:
+        if self.alpha is None:
+            return compute_step_size(batch, step)
+        return batch.threat.broadcast(self.alpha, batch.x0) * batch.ramp
 
 
 def compute_step_size(batch: Batch, step: int) -> Any:
@@ -123,29 +150,14 @@ def compute_step_size(batch: Batch, step: int) -> Any:
     return 2 * batch.eps / step
 
 
-def take_ascent_step(
-    batch: Batch, direction: Tensor, step_size: PerFeature, **state: Tensor
-) -> Batch:
-    """Return the batch after one step of steepest ascent in its norm."""
-    threat = batch.threat
-    if isinstance(step_size, Tensor):
-        return batch.moved(torch.addcmul(batch.x, direction.sign(), step_size), **state)
-    if threat.norm == "l1":
-        # The steepest L1 step is one coordinate, which the box clips. A Frank-Wolfe step
-        # spreads over as many as it needs.
-        vertex = batch.x0 + threat.steepest(batch.x0, direction, batch.eps)
-        weight = step_size / max(batch.eps, step_size, 1e-30)
-        return batch.moved(batch.x.lerp(vertex, weight), **state)
-    unit = direction.sign() if threat.norm == "linf" else threat.geometry.unit(direction)
-    return batch.moved(torch.add(batch.x, unit, alpha=step_size), **state)
-
-
 def _keep_strongest(batch: Batch) -> Batch:
     """Compare a finished run with the earlier ones: by success first, then by loss."""
-    batch.logits = batch.predict(batch.inputs)
-    loss = flatten_samples(batch.loss(batch.logits, batch.target)).mean(1).nan_to_num(-math.inf)
+    batch.output = batch.predict(batch.inputs)
+    loss = flatten_samples(batch.loss(batch.output, batch.target)).mean(1).nan_to_num(-math.inf)
     loss = -loss if batch.threat.targeted else loss
-    fooled = batch.fooled if takes_class_labels(batch.loss) else torch.zeros_like(loss).bool()
+    fooled = (
+        batch.fooled if isinstance(batch.task, Classification) else torch.zeros_like(loss).bool()
+    )
     best = {"best_x": batch.x, "best_loss": loss, "best_fooled": fooled}
     if "best_x" in batch.state:
         tied = fooled == batch.state["best_fooled"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,12 @@ from dac._torch_utils.validation import check_count, check_model
 from dac.attacks.third_party import apply_attack_output
 from dac.batch import Batch
 from dac.losses import Loss, cross_entropy
+from dac.potency import Potency
 from dac.threats import Threat
 
 
 @dataclass(eq=False)
-class Rerun:
+class Rerun(Potency):
     """A function of `(x, y, potency)`, run again from the clean input at each level.
 
     Args:
@@ -26,9 +27,9 @@ class Rerun:
         loss: The per-sample loss by which results are scored.
     """
 
-    starts_afresh: ClassVar[bool] = True
+    starts_afresh = True
 
-    attack: Callable[[Any, Tensor, int], Any] = field(repr=False)
+    attack: Callable[[Any, Any, int], Any] = field(repr=False)
     model: nn.Module = field(repr=False)
     _: KW_ONLY
     levels: int

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dac._attack_loop.gradients import NoGradientError
-from dac._attack_loop.norms import broadcast_per_sample
+from dac._functional.gradients import NoGradientError
 from dac._torch_utils.labels import IGNORED, to_class_logits, to_flat_class_indices
+from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
 from dac.batch import Batch
+from dac.tasks import Classification
 
 _BALL_RADIUS = 0.25  # in [0, 1], where no common scale fits the threat
 
@@ -18,8 +19,8 @@ _BALL_RADIUS = 0.25  # in [0, 1], where no common scale fits the threat
 class UnitModel(nn.Module):
     """A batch's model as other libraries need it: from [0, 1] to one row of float32 logits.
 
-    The model is not a child, so their `train()` and `eval()` do not reach it. With a label per
-    pixel or token, it is a binary classifier whose second logit follows the sample's loss.
+    The model is not a child, so their `train()` and `eval()` do not reach it. Unless each sample
+    has one class, it is a binary classifier whose second logit follows the sample's loss.
 
     Args:
         shift_logits: Make logits positive, for attacks that mask by multiplying by zero.
@@ -35,7 +36,7 @@ class UnitModel(nn.Module):
     def __init__(self, batch: Batch, shift_logits: bool = False) -> None:
         super().__init__()
         self.batch, self.shift_logits, threat = batch, shift_logits, batch.threat
-        self.is_dense = has_dense_labels(batch)
+        self.is_dense = not has_one_label(batch)
         low, high = threat.get_bounds(batch.x0)
         is_uniform = not isinstance(low, Tensor) and not isinstance(threat.eps, Tensor)
         self.is_centered = threat.eps is not None and not (is_uniform and threat.width < math.inf)
@@ -52,7 +53,8 @@ class UnitModel(nn.Module):
             )
         self.unit_inputs = unit_inputs.to(torch.float32, memory_format=torch.contiguous_format)
         self.unit_eps = _BALL_RADIUS if self.is_centered else threat.max_eps / threat.width or None
-        self.needs_rows = self.is_dense or self.is_centered or bool(batch.structure.row_leaves)
+        has_row_inputs = bool(batch.structure.row_leaves) or batch.mask is not None
+        self.needs_rows = self.is_dense or self.is_centered or has_row_inputs
         if self.is_dense:
             self.unit_labels, self.ignored = torch.zeros_like(batch.indices), None
             # A ball attack succeeds by raising the loss, and any other at a mean margin of zero.
@@ -77,11 +79,12 @@ class UnitModel(nn.Module):
 
     def forward(self, unit_inputs: Tensor) -> Tensor:
         batch, rows = self.batch, None
-        if self.needs_rows and len(unit_inputs) != len(batch):
+        if len(unit_inputs) != len(batch):  # the row matters only if the batch has one
             batch = batch[rows := batch.indices.new_zeros(len(unit_inputs))]
+        pixels = self._to_pixels(unit_inputs)
+        pixels = pixels if batch.mask is None else pixels.where(batch.mask, batch.x0)
         # Always a copy: autocast would cache the cast of a tensor that EAD rewrites in place.
-        inputs = batch.threat.normalize(self._to_pixels(unit_inputs)).to(batch.dtype, copy=True)
-        logits = batch.tally.run_model(batch.structure, inputs)
+        logits = batch.run_model(batch.threat.normalize(pixels).to(batch.dtype, copy=True))
         if unit_inputs.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
             raise NoGradientError
         if self.is_dense:
@@ -109,17 +112,13 @@ class UnitModel(nn.Module):
 
     @staticmethod
     def _compute_loss(logits: Tensor, batch: Batch) -> Tensor:
-        loss = batch.loss(logits, batch.target)
+        loss = flatten_samples(batch.loss(logits, batch.target)).mean(1)
         return -loss if batch.threat.targeted else loss
 
 
-def has_dense_labels(batch: Batch) -> bool:
-    """Whether there is a label per pixel, token or output. It may cost a pass over one sample."""
-    if batch.y.shape[1:].numel() == 1:
-        return False
-    if batch.tally.logits_ndim is None:
-        _ = batch[:1].logits
-    return (batch.tally.logits_ndim or 0) > 2
+def has_one_label(batch: Batch) -> bool:
+    """Whether the task is classification with one label per sample."""
+    return isinstance(batch.task, Classification) and not batch.task.is_dense
 
 
 def run_on_unit_model(

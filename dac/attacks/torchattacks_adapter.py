@@ -6,18 +6,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dac._attack_loop.norms import NormName, broadcast_per_sample, clamp_divisor, flatten_samples
 from dac._torch_utils.labels import IGNORED, align_labels, to_class_indices
+from dac._torch_utils.norms import NormName, broadcast_per_sample, clamp_divisor, flatten_samples
 from dac._torch_utils.validation import check_count, check_model
-from dac.attacks.pgd import compute_step_size, take_ascent_step
-from dac.attacks.third_party import UnitModel, has_dense_labels, run_on_unit_model
+from dac.attacks.pgd import compute_step_size
+from dac.attacks.third_party import UnitModel, has_one_label, run_on_unit_model
 from dac.attacks.torchattacks_traits import (
     KEEPS_ROWS,
     NATIVE,
@@ -28,7 +28,8 @@ from dac.attacks.torchattacks_traits import (
 )
 from dac.batch import Batch
 from dac.losses import stock_cross_entropy
-from dac.potency import Potency
+from dac.potency import Potency, StepPlan
+from dac.tasks import Classification
 from dac.threats import Threat
 
 _NORM_NAMES: dict[float, NormName] = {1: "l1", 2: "l2", np.inf: "linf"}
@@ -51,7 +52,7 @@ def _is_library_class(attack: Any) -> bool:
     return type(attack).__module__.startswith("torchattacks.")
 
 
-class _Adapter:
+class _Adapter(Potency):
     """A torchattacks object's settings. The object itself is only ever read.
 
     Attributes:
@@ -66,8 +67,8 @@ class _Adapter:
             raise ValueError(f"{type(attack).__name__} cannot be used: {reason}.")
         self.traits = traits = TRAITS.get(self.base_name, AttackTraits())
         self.potency_attribute = traits.potency if hasattr(attack, traits.potency or "") else None
-        self.levels: int = getattr(attack, self.potency_attribute or "", 1)
-        self.model: nn.Module = attack.model
+        self.levels = getattr(attack, self.potency_attribute or "", 1)
+        self.model = attack.model
         self.loss = traits.loss
         self.chooses_targets = attack.targeted and attack.attack_mode != "targeted(label)"
         check_model(self.model)
@@ -116,6 +117,11 @@ class _Adapter:
 
     def _select_targets(self, batch: Batch) -> Batch:
         """Draw the targets once, so that every level uses the same ones."""
+        needs_classes = self.chooses_targets or self.base_name == "TPGD"
+        if needs_classes and not isinstance(batch.task, Classification):
+            raise ValueError(
+                f"{self!r} needs class logits, which task= does not give. Use dac.PGD."
+            )
         if not self.chooses_targets or "target" in batch.state:
             return batch
         target = torch.cat([self._draw_targets(part) for part in batch.split()])
@@ -124,7 +130,7 @@ class _Adapter:
     def _draw_targets(self, batch: Batch) -> Tensor:
         function = self.attack._target_map_function
         is_built_in = getattr(function, "__self__", None) is self.attack
-        if not has_dense_labels(batch):
+        if has_one_label(batch):
             model = UnitModel(batch)
             attack_copy = _copy_with_model(self.attack, model)
             if is_built_in:
@@ -138,7 +144,7 @@ class _Adapter:
             target = function(batch.x0.clone(), y.clamp(min=0))
         else:
             is_random = function.__name__ == "get_random_target_label"
-            ranking = batch.tally.random.uniform(logits) if is_random else logits
+            ranking = batch.random.uniform(logits) if is_random else logits
             ranking = ranking.scatter(1, y.clamp(min=0).unsqueeze(1), math.inf)
             target = ranking.kthvalue(1 if is_random else self.attack._kth_min, 1).indices
         return torch.where(y == IGNORED, IGNORED, target)
@@ -153,36 +159,44 @@ class _NativeAdapter(_Adapter):
         self.is_native = not self.chooses_targets  # torchattacks draws those from the global RNG
 
     def advance(self, batch: Batch, level: int) -> Batch:
-        large_steps = batch.tally.large_steps and self.base_name in ("PGD", "PGDL2", "BIM")
+        large_steps = self._has_large_steps(batch)
         if level == 1:
-            batch.tally.channels_last &= large_steps  # it rounds differently from the object
             batch = self._select_targets(batch)
             batch = batch.with_random_start() if large_steps else self._initialize(batch)
         step_size = compute_step_size(batch, level) if large_steps else self._get_step_size(batch)
         direction = batch.direction
         if self.base_name != "MIFGSM":
-            return take_ascent_step(batch, direction, step_size)
+            return batch.ascend(direction, step_size)
         mean_size = clamp_divisor(flatten_samples(direction).abs().mean(1))
         momentum = direction / broadcast_per_sample(mean_size, direction)
         momentum += self.attack.decay * batch.state.get("momentum", 0)
-        return take_ascent_step(batch, momentum, step_size, momentum=momentum)
+        return batch.ascend(momentum, step_size, momentum=momentum)
+
+    def plan_steps(self, batch: Batch, level_count: int) -> StepPlan | None:
+        if self.chooses_targets or not self._has_large_steps(batch):
+            return None
+        return batch.draw_noise(), [compute_step_size(batch, k + 1) for k in range(level_count)]
+
+    def _has_large_steps(self, batch: Batch) -> bool:
+        return batch.large_steps and self.base_name in ("PGD", "PGDL2", "BIM")
 
     def _initialize(self, batch: Batch) -> Batch:
+        batch = batch.configure(channels_last=False)  # it rounds differently from the object
         if self.base_name != "TPGD":
             return (
                 batch.with_random_start() if getattr(self.attack, "random_start", False) else batch
             )
         # Its KL divergence has the gradient of cross-entropy against the clean prediction.
-        logits, y = align_labels(batch.logits, batch.y)
+        logits, y = align_labels(batch.output, batch.y)
         ignored = (to_class_indices(y) == IGNORED).unsqueeze(1)
-        noise = 0.001 * self.unit * batch.tally.random.normal(batch.x0)
+        noise = 0.001 * self.unit * batch.random.normal(batch.x0)
         return batch.aimed(logits.softmax(1).masked_fill(ignored, 0)).moved(batch.x0 + noise)
 
 
 class _RerunAdapter(_Adapter):
     """Any other class, or any subclass, run again at each potency."""
 
-    starts_afresh: ClassVar[bool] = True
+    starts_afresh = True
 
     def advance(self, batch: Batch, level: int) -> Batch:
         keeps_rows = _is_library_class(self.attack) and self.base_name in KEEPS_ROWS

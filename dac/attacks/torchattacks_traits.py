@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dac._attack_loop.norms import NormName
+from dac._torch_utils.norms import NormName
 from dac.losses import Loss, cross_entropy, margin
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dac._attack_loop.runner import BatchOptions
-from dac._torch_utils.inputs import InputKey
+from dac._torch_utils.inputs import InputKey, LabelledBatch
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.validation import check_count, check_model
 from dac.evaluation import streaming
@@ -19,9 +19,10 @@ from dac.evaluation.examples import Examples, find_class_names
 from dac.evaluation.progress import StageProgress, show_progress
 from dac.evaluation.results import Curve, Evaluation
 from dac.evaluation.sharding import Shard
-from dac.evaluation.streaming import LabelledBatch
+from dac.evaluation.stages import counts_labels
 from dac.evaluation.suites import Suite, build_extra_stages
 from dac.evaluation.totals import Totals
+from dac.tasks import Classification, Task
 from dac.threats import Bounds, Normalization, PerFeature, Threat
 
 type BatchCallback = Callable[[dict[str, Any], Examples | None], None]
@@ -34,6 +35,8 @@ def evaluate(
     *,
     eps: PerFeature,
     norm: Literal["linf", "l2"] = "linf",
+    task: Task | None = None,
+    layer: nn.Module | None = None,
     suite: Suite = "default",
     attacks: Sequence[Any] = (),
     bounds: Bounds = (0.0, 1.0),
@@ -51,19 +54,23 @@ def evaluate(
     on_batch: BatchCallback | None = None,
     resume_from: dict[str, Any] | None = None,
 ) -> Evaluation:
-    """Clean and robust accuracy, with checks for gradient masking.
+    """The task's clean and worst-case score, by default accuracy, with checks for gradient masking.
 
     A sample is robust if the model classifies it correctly when clean and at every iterate of
-    every attack. The model, the inputs and the random state are unchanged. A module that these
+    every attack. For another score, each sample counts with its worst iterate.
+
+    The model, the inputs and the random state are unchanged. A module that these
     attacks would overrate can set `evaluation_error` to a message, which is raised as a ValueError.
 
     Args:
-        model: Maps inputs to logits.
+        model: The model to evaluate.
         x: Inputs, as a tensor, tuple or mapping. Or a dataset or loader of `(inputs, labels)`,
             or of mappings with a "labels" entry.
         y: Labels, if `x` is one batch of inputs.
         eps: The attacker's budget, in pixels: a number or, in L-infinity, a tensor per feature.
         norm: The norm in which it is measured.
+        task: A `dac.tasks.Task`, for a model that is not a plain classifier.
+        layer: A submodule whose output is perturbed in place of the input, as in `PGD`.
         suite: "default", "pgd20" or "autoattack".
         attacks: More attacks to run afterwards, projected into the budget: whatever `Curriculum`
             takes, or functions of `(x, y)`. One built on another model is a transfer attack.
@@ -86,8 +93,14 @@ def evaluate(
             arguments. Its batches are not attacked again.
     """
     threat = _build_threat(eps, norm, bounds, normalization, eight_bit)
-    options = BatchOptions(input_key, ignore_index, micro_batch_size)
+    options = BatchOptions(task, layer, input_key, ignore_index, micro_batch_size)
     accumulator = _create_accumulator(model, [threat], suite, attacks, options, seed, batch_size)
+    task = task or Classification()
+    if keep_examples and (layer is not None or not counts_labels(task)):
+        raise ValueError(
+            "keep_examples needs a task that is scored by accuracy, and no layer=. For other "
+            "examples, call dac.PGD."
+        )
     accumulator.keep_examples, accumulator.per_attack = keep_examples, per_attack
     accumulator.class_names = find_class_names(model, x)
     shard = Shard.create(x, keep_examples) if sharded else Shard()
@@ -97,7 +110,7 @@ def evaluate(
         accumulator.set_state(resume_from)
     skipped_count = resume_from["batch_count"] if resume_from else 0
     totals = _run_evaluation(accumulator, x, y, progress, shard, on_batch, skipped_count)
-    return totals.build_result(suite, threat)
+    return totals.build_result(suite, threat, task)
 
 
 def robustness_curve(
@@ -107,6 +120,8 @@ def robustness_curve(
     *,
     eps: Iterable[PerFeature],
     norm: Literal["linf", "l2"] = "linf",
+    task: Task | None = None,
+    layer: nn.Module | None = None,
     suite: Suite = "default",
     attacks: Sequence[Any] = (),
     bounds: Bounds = (0.0, 1.0),
@@ -128,15 +143,22 @@ def robustness_curve(
     for smaller, larger in itertools.pairwise(threats):
         if torch.as_tensor(smaller.eps > larger.eps).any():  # type: ignore[operator]
             raise ValueError("Each per-feature eps must contain the smaller ones, as multiples do.")
-    options = BatchOptions(input_key, ignore_index, micro_batch_size)
+    options = BatchOptions(task, layer, input_key, ignore_index, micro_batch_size)
     accumulator = _create_accumulator(model, threats, suite, attacks, options, seed, batch_size)
     totals = _run_evaluation(accumulator, x, y, progress, Shard())
-    label_count, *counts = totals.get_counts().sum(1).tolist()
-    clean_accuracy, *accuracy = (count / label_count for count in counts)
+    task = task or Classification()
+    clean_score, *scores = totals.compute_mean_scores(task)
     warnings = totals.masking.format_warnings(totals.input_count)
     max_radii = tuple(threat.max_eps for threat in threats)
     return Curve(
-        suite, norm, totals.input_count, max_radii, tuple(accuracy), clean_accuracy, warnings
+        suite,
+        norm,
+        totals.input_count,
+        max_radii,
+        tuple(scores),
+        clean_score,
+        warnings,
+        task.score_name,
     )
 
 
@@ -166,12 +188,11 @@ def _create_accumulator(
         if isinstance(message := getattr(module, "evaluation_error", None), str):
             raise ValueError(message)
     check_count("batch_size", batch_size)
-    if options.micro_batch_size is not None:
-        check_count("micro_batch_size", options.micro_batch_size)
-        batch_size = min(batch_size, options.micro_batch_size)
+    options.validate(model)
+    batch_size = min(batch_size, options.micro_batch_size or batch_size)
     if suite not in (suites := get_args(Suite.__value__)):
         raise ValueError(f"Unknown suite {suite!r}. Use one of {', '.join(suites)}.")
-    build_extra_stages(attacks, model, threats[-1])  # validates them
+    build_extra_stages(attacks, model, threats[-1], options.layer)  # validates them
     options = replace(options, micro_batch_size=None)
     return EvaluationAccumulator(model, threats, suite, attacks, options, seed, batch_size)
 
@@ -185,14 +206,14 @@ def _run_evaluation(
     on_batch: BatchCallback | None = None,
     skipped_count: int = 0,
 ) -> Totals:
-    input_key, batch_size = accumulator.options.input_key, accumulator.batch_size
+    options, batch_size = accumulator.options, accumulator.batch_size
     batches: Iterable[LabelledBatch]
     if streaming.is_single_batch(x, y):
-        batches = [whole := streaming.parse_batch(x, y, input_key)]
+        batches = [whole := streaming.read_batch(x, y, options)]
         accumulator.validate(whole)
         sample_count: int | None = whole.size
     else:
-        batches = streaming.read_batches(x, batch_size, input_key, accumulator.seed)
+        batches = streaming.read_batches(x, batch_size, options, accumulator.seed)
         sample_count = streaming.count_samples(x)
     resized = streaming.resize_batches(batches, batch_size * shard.process_count)
     stage = StageProgress("Evaluating", sample_count)

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from dac._attack_loop.norms import broadcast_per_sample, clamp_divisor
 from dac._torch_utils.labels import IGNORED, align_labels, to_class_logits
-from dac.attacks.pgd import take_ascent_step
+from dac._torch_utils.norms import broadcast_per_sample, clamp_divisor
 from dac.batch import Batch
 from dac.losses import Loss, average_over_labels, cross_entropy, margin
+from dac.potency import Potency
 from dac.threats import Threat
 
 _PRUNING_LEVEL = 4
@@ -33,45 +32,47 @@ def target_margin(logits: Tensor, pairs: Tensor) -> Tensor:
     return margins if y.ndim == 1 else average_over_labels(margins.clamp(max=0), y)
 
 
-@dataclass(frozen=True)
-class _NativeAttack:
-    is_native: ClassVar[bool] = True
+@dataclass
+class _NativeAttack(Potency):
+    is_native = True
 
     model: nn.Module
     threat: Threat
 
 
-@dataclass(frozen=True)
+@dataclass
 class StandardPGD(_NativeAttack):
     """Steps of eps / 4 on cross-entropy, from the random start in `batch.state["noise"]`."""
 
     levels: int
     loss: Loss = cross_entropy
-    sync_levels: ClassVar[tuple[int, ...]] = (2, 4, 8)
+    sync_levels = (2, 4, 8)
 
     def advance(self, batch: Batch, level: int) -> Batch:
         if level == 1:
             batch = batch.moved(batch.x0 + batch.eps * batch.state["noise"])
-        return take_ascent_step(batch, batch.direction, batch.eps / 4)
+        return batch.ascend(batch.direction, batch.eps / 4)
 
 
-@dataclass(frozen=True)
+@dataclass
 class MomentumAttack(_NativeAttack):
     """A step to the optimum of the linearised loss, then decaying steps with momentum."""
 
     levels: int
     loss: Loss = margin
     random_start: bool = False
+    opposite_start: bool = False  # mirror the worst example so far, as an error has two signs
 
-    @property
-    def sync_levels(self) -> tuple[int, ...]:
-        return () if self.random_start else (1, 4)
+    def __post_init__(self) -> None:
+        self.sync_levels = () if self.random_start else (1, 4)
 
     def advance(self, batch: Batch, level: int) -> Batch:
+        if level == 1 and self.opposite_start:
+            batch = batch.moved(2 * batch.x0 - batch.state["worst_pixels"])
         return _take_momentum_step(batch, level - 1, self.levels, self.random_start)
 
 
-@dataclass(frozen=True)
+@dataclass
 class TargetedMarginAttack(_NativeAttack):
     """`MomentumAttack` towards wrong classes, with one run for each of `ranks`.
 
@@ -88,9 +89,8 @@ class TargetedMarginAttack(_NativeAttack):
     prune: bool = False
     loss: Loss = target_margin
 
-    @property
-    def sync_levels(self) -> tuple[int, ...]:
-        return (_PRUNING_LEVEL,) if self.prune else ()
+    def __post_init__(self) -> None:
+        self.sync_levels = (_PRUNING_LEVEL,) if self.prune else ()
 
     def select_runs(self, batch: Batch) -> Tensor:
         if self.max_margin_ratio is None:
@@ -108,7 +108,7 @@ class TargetedMarginAttack(_NativeAttack):
         if self.prune and level <= _PRUNING_LEVEL:
             column = batch.target[:, 1:]
             earlier = batch.state["min_margins"].gather(1, column)[:, 0]
-            margins = -self.loss(batch.logits, batch.target)
+            margins = -self.loss(batch.output, batch.target)
             state["min_margin"] = batch.state.get("min_margin", earlier).fmin(margins)
             if level == _PRUNING_LEVEL:
                 clean_margins = batch.state["margins"].gather(1, column)[:, 0]
@@ -119,7 +119,7 @@ class TargetedMarginAttack(_NativeAttack):
         return torch.stack([batch.state["targets"][:, rank] for rank in self.ranks], 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShrinkingBallAttack(_NativeAttack):
     """Restarts in a larger ball, which shrinks to eps over the first two thirds of each run.
 
@@ -131,12 +131,12 @@ class ShrinkingBallAttack(_NativeAttack):
     initial_scale: float = 2.0
     step_size: float = 0.5  # of eps
     loss: Loss = margin
-    sync_levels: ClassVar[tuple[int, ...]] = ()
+    sync_levels = ()
 
-    @property
-    def valid_levels(self) -> list[int]:
-        """The levels whose iterate is inside the threat."""
-        return [level for level in range(1, self.levels + 1) if self._get_scale(level) == 1]
+    def __post_init__(self) -> None:
+        self.valid_levels = [
+            level for level in range(1, self.levels + 1) if self._get_scale(level) == 1
+        ]
 
     def select_runs(self, batch: Batch) -> Tensor:
         return batch.x.new_ones(self.run_count, len(batch), dtype=torch.bool)
@@ -146,14 +146,14 @@ class ShrinkingBallAttack(_NativeAttack):
         if level == 1:
             return resized.with_random_start()
         step_size = resized.eps * self.step_size * min(1, 3 * (1 - (level - 1) / self.levels))
-        return take_ascent_step(resized, batch.direction, step_size)
+        return resized.ascend(batch.direction, step_size)
 
     def _get_scale(self, level: int) -> float:
         remaining = 1 - 1.5 * (level - 1) / self.levels
         return 1 + (self.initial_scale - 1) * max(remaining, 0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ClassScreening(_NativeAttack):
     """One step to the linearised optimum for each class in `batch.state["targets"]`, in turn."""
 
@@ -166,7 +166,7 @@ class ClassScreening(_NativeAttack):
         return batch.moved(batch.x0 + linear_optimum)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelGroupAttack(_NativeAttack):
     """`MomentumAttack` on one of `group_count` groups of a sample's labels, which may conflict."""
 
@@ -193,10 +193,10 @@ def _take_momentum_step(
         return batch.moved(batch.x0 + linear_optimum, momentum=momentum, **state)
     momentum = batch.threat.geometry.unit(batch.direction) + 0.5 * batch.state["momentum"]
     step_size = batch.eps * (1 + math.cos(math.pi * step / steps)) / 2
-    return take_ascent_step(batch, momentum, step_size, momentum=momentum, **state)
+    return batch.ascend(momentum, step_size, momentum=momentum, **state)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RandomSearch(_NativeAttack):
     """A black-box attack after Square (Andriushchenko et al. 2020), for inputs of any shape.
 
@@ -207,11 +207,11 @@ class RandomSearch(_NativeAttack):
     loss: Loss = margin
 
     def advance(self, batch: Batch, level: int) -> Batch:
-        x0, random = batch.x0, batch.tally.random
+        x0, random = batch.x0, batch.random
         if level == 1:
             best, best_loss = _sample_signs(batch, x0.shape), x0.new_full((len(x0),), -math.inf)
         else:
-            loss = self.loss(batch.logits, batch.target)
+            loss = batch.loss(batch.output, batch.target)
             improved = loss > batch.state["best_loss"]
             best = torch.where(
                 broadcast_per_sample(improved, x0), batch.state["candidate"], batch.state["best"]
@@ -231,4 +231,4 @@ class RandomSearch(_NativeAttack):
 
 
 def _sample_signs(batch: Batch, shape: tuple[int, ...]) -> Tensor:
-    return batch.tally.random.uniform(batch.x0.new_empty(shape)).round_().mul_(2).sub_(1)
+    return batch.random.uniform(batch.x0.new_empty(shape)).round_().mul_(2).sub_(1)

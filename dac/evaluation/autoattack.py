@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from dac.attacks.third_party import UnitModel, run_on_unit_model
 from dac.batch import Batch
 from dac.evaluation.attacks import target_margin
 from dac.losses import Loss, margin
+from dac.potency import Potency
 from dac.threats import Threat
 
 MEMBERS = frozendict(
@@ -21,11 +22,11 @@ MEMBERS = frozendict(
 _MIN_SQUARE_SIDE = 4  # Square's windows do not fit a smaller image
 
 
-@dataclass(frozen=True)
-class AutoAttackMember:
+@dataclass
+class AutoAttackMember(Potency):
     """One of `MEMBERS`, with its standard settings."""
 
-    levels: ClassVar[int] = 1
+    levels = 1
 
     name: str
     model: nn.Module

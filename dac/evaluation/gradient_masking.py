@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from dac._attack_loop.norms import flatten_samples
 from dac._torch_utils.labels import IGNORED
+from dac._torch_utils.norms import flatten_samples
 from dac._torch_utils.rng import RandomSource
-from dac._torch_utils.straight_through import StraightThrough
 from dac.batch import Batch
 from dac.evaluation.attacks import MomentumAttack
 from dac.evaluation.model_traits import ModelTraits
 from dac.evaluation.randomized import FINAL_DRAWS, GRADIENT_DRAWS
-from dac.evaluation.stages import Stage, WorstCase
+from dac.evaluation.stages import Access, Stage, WorstCase, counts_labels
 
 _PROBE_SIZE = 8  # samples for the checks that cost passes of their own
 _MAX_GRADIENT_FREE_RATE = 0.01  # of all samples: the gain that is expected without masking
@@ -35,24 +34,24 @@ class MaskingDetector:
     large_eps_robust_count: int = 0
     gradient_free_successes: Counter[str] = field(default_factory=Counter)
 
-    def record_clean_batch(
-        self, y: Tensor, logits: Tensor, accuracy: Tensor, direction: Tensor
-    ) -> bool:
+    def record_clean_batch(self, worst: WorstCase, output: Tensor, direction: Tensor) -> bool:
         """Return whether the model has collapsed: nearly one prediction, or zero gradients."""
-        is_correct = flatten_samples(accuracy > 0).any(1)
-        is_zero = is_correct & (flatten_samples(direction).abs().amax(1) == 0)
-        columns = flatten_samples(y)[:, 0], flatten_samples(logits.argmax(1))[:, 0], is_zero
-        has_nan = flatten_samples(logits).isnan().any(1)
-        labels, predictions, zero_flags, nan_flags = torch.stack([*columns, has_nan]).tolist()
+        is_zero = worst.find_remaining() & (flatten_samples(direction).abs().amax(1) == 0)
+        columns = [is_zero, flatten_samples(output).isnan().any(1)]
+        if counts_labels(worst.clean.task) and output.ndim == 2:
+            columns += [worst.clean.y, output.argmax(1)]
+        zero_flags, nan_flags, *classes = torch.stack(columns).tolist()
         self.zero_gradient_count += sum(zero_flags)
         self.non_finite |= any(nan_flags)
-        if y.ndim > 1:
+        if not classes:
             return False
+        labels, predictions = classes
         self.predicted_classes.update(predictions)
         self.label_classes.update(set(labels) - {IGNORED})
         ((top_class, top_count),) = Counter(predictions).most_common(1)
         is_constant = (
-            top_count >= _COLLAPSE_FRACTION * len(y) and labels.count(top_class) <= 0.75 * top_count
+            top_count >= _COLLAPSE_FRACTION * len(labels)
+            and labels.count(top_class) <= 0.75 * top_count
         )
         return is_constant or any(zero_flags)
 
@@ -69,18 +68,18 @@ class MaskingDetector:
         diameter = threat.diameter(batch.x0[0].numel())
         if diameter == torch.inf:
             diameter = 100 * max(float(threat.geometry.size(batch.x0).amax()), threat.max_eps)
-        batch = replace(batch, indices=torch.arange(len(batch), device=batch.x.device))
-        worst = WorstCase(batch, batch.predict(batch.inputs))
         # A generator of its own keeps the suite's random starts independent of this check.
-        random, context = (
+        indices, random = (
+            torch.arange(len(batch), device=batch.x.device),
             RandomSource(batch.x.device, 0),
-            StraightThrough if self.traits.quantizes else None,
         )
-        with batch.tally.use(random=random, forward_context=context):
-            for fraction in (0.25, 0.999, 0.5, 0.1):
-                large_threat = threat.replace_eps(fraction * diameter)
-                attack = MomentumAttack(batch.model, large_threat, 20, random_start=True)
-                worst.run_stage(Stage("unbounded", [attack], large_threat))
+        batch = replace(batch, indices=indices, random=random)
+        worst = WorstCase(batch, batch.predict(batch.inputs))
+        for fraction in (0.25, 0.999, 0.5, 0.1):
+            large_threat = threat.replace_eps(fraction * diameter)
+            attack = MomentumAttack(batch.model, large_threat, 20, random_start=True)
+            access: Access = "straight-through" if self.traits.quantizes else "white-box"
+            worst.run_stage(Stage("unbounded", [attack], large_threat, access))
         self.large_eps_robust_count += len(worst.select_remaining())
 
     def merge_results(self, other: MaskingDetector) -> None:
@@ -143,11 +142,3 @@ class MaskingDetector:
                 "input. Either the gradients are misleading, or the model ignores its input."
             )
         return tuple(messages)
-
-
-def _compute_rounding_loss(batch: Batch) -> float:
-    """The fraction of a uniform, full-size perturbation that the inputs' dtype cannot hold."""
-    if batch.dtype == batch.x0.dtype or not batch.eps:
-        return 0.0
-    uniform = batch.eps * batch.threat.geometry.unit(torch.ones_like(batch.x0))
-    return float(1 - (batch.as_received(batch.x0 + uniform) - batch.x0).sum() / uniform.sum())

@@ -8,6 +8,7 @@ from torch import Tensor
 from dac._torch_utils.labels import to_class_logits
 from dac._torch_utils.straight_through import StraightThrough
 from dac.batch import Batch
+from dac.evaluation.stages import counts_labels
 
 _PROBE_SIZE = 8
 _DRAW_COUNT = 12  # a coin flip per batch gives equal outputs in all of them once in 2,048
@@ -28,12 +29,15 @@ class ModelTraits:
 def inspect_model(batch: Batch) -> ModelTraits:
     """Probe the model on a few samples. Raise ValueError if no accuracy could be trusted."""
     probe = batch[:_PROBE_SIZE]
-    draws = torch.stack([_predict(probe) for _ in range(_DRAW_COUNT)])
+    first = _predict(probe)
+    draws = [(_predict(probe) - first).abs().amax() for _ in range(_DRAW_COUNT - 1)]
     # The batch size stays the same, so that the kernels and their rounding do too.
     among_copies = _predict(probe[torch.zeros_like(probe.indices)])
-    top, runner_up = draws[0].topk(2, dim=1).values.unbind(1)
-    spread = (top - runner_up + 1e-2 * top.abs()).amax()  # unaffected by a masked class
-    differences = (draws - draws[0]).abs().amax(), (draws[0] - among_copies)[0].abs().amax()
+    spread = first.abs().amax()
+    if counts_labels(batch.task):
+        top, runner_up = first.topk(2, dim=1).values.unbind(1)
+        spread = (top - runner_up + 1e-2 * top.abs()).amax()  # unaffected by a masked class
+    differences = torch.stack(draws).amax(), (first - among_copies)[0].abs().amax()
     spread_value, noise, dependence = torch.stack([spread, *differences]).tolist()
     if dependence > max(5 * noise, 0.02 * spread_value):
         raise ValueError(
@@ -73,6 +77,5 @@ def _detect_quantization(probe: Batch) -> bool:
         modes.append(StraightThrough(inputs))
         return modes[-1]
 
-    with probe.tally.use(forward_context=create_mode):
-        _ = probe.split()[0].logits
+    _ = probe.configure(context=create_mode).split()[0].output
     return any(mode.applied for mode in modes)

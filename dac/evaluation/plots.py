@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from dac._attack_loop.norms import clamp_divisor
+from dac._torch_utils.norms import clamp_divisor
 
 
 class DisplayableFigure(Figure):
@@ -19,12 +19,15 @@ class DisplayableFigure(Figure):
 
 
 def plot_curve(
-    points: dict[float, float], label: str, title: str, path: str | Path | None
+    points: dict[float, float], label: str, score_name: str, title: str, path: str | Path | None
 ) -> Figure:
     figure = _create_figure(5, 3.5)
     axes = figure.subplots()
-    axes.plot(list(points), [100 * accuracy for accuracy in points.values()], marker="o")
-    axes.set(xlabel=label, ylabel="robust accuracy (%)", ylim=(-2, 102), title=title)
+    scale = 100 if score_name == "accuracy" else 1
+    axes.plot(list(points), [scale * score for score in points.values()], marker="o")
+    axes.set(xlabel=label, ylabel=f"robust {score_name}", title=title)
+    if score_name == "accuracy":
+        axes.set(ylabel="robust accuracy (%)", ylim=(-2, 102))
     return _save_figure(figure, path)
 
 

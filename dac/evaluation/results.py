@@ -1,12 +1,14 @@
 """The results of an evaluation."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 lazy from matplotlib.figure import Figure
-lazy from scipy.stats import binomtest
+lazy from scipy.stats import binomtest, t
 
 from dac.evaluation.examples import Examples
 from dac.evaluation.markup import format_html_table
@@ -37,21 +39,29 @@ class ClassAccuracy:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Clean and robust accuracy, with all that is needed to quote them. Print it for a table.
+    """The clean and the worst-case score, with all that is needed to quote them.
+
+    Print it for a table.
 
     Attributes:
+        score_name: The task's score, such as "accuracy".
+        clean_score: Its mean on the clean inputs.
+        robust_score: The mean of each sample's worst case.
         samples: Inputs that have a label which is not ignored.
         label_count: The labels that were counted: `samples`, unless each has several.
-        correct: Labels that the model predicts when clean.
+        correct: Labels that the model predicts when clean, or 0 if the score is not accuracy.
         robust: Those among them that no attack made it mispredict.
         per_class: A `ClassAccuracy` for each class index that has labels.
         passes: Samples put through the model, in all.
-        warnings: Reasons to doubt the robust accuracy.
-        per_attack: With `per_attack=True`, the accuracy under the suite and each attack alone.
+        warnings: Reasons to doubt `robust_score`.
+        per_attack: With `per_attack=True`, the score under the suite and each attack alone.
     """
 
     suite: str
     threat: Threat
+    score_name: str
+    clean_score: float
+    robust_score: float
     samples: int
     label_count: int
     correct: int
@@ -63,39 +73,32 @@ class Evaluation:
     warnings: tuple[str, ...]
     examples: Examples | None = field(default=None, repr=False, compare=False)
     per_attack: dict[str, float] = field(default_factory=dict, hash=False)
+    _deviations: tuple[float, ...] | None = field(default=None, repr=False)  # clean and robust
 
     @property
     def clean_accuracy(self) -> float:
-        return self.correct / self.label_count
+        return _get_accuracy(self, self.clean_score)
 
     @property
     def robust_accuracy(self) -> float:
-        return self.robust / self.label_count
+        return _get_accuracy(self, self.robust_score)
 
     @property
     def clean_interval(self) -> tuple[float, float]:
-        """The 95% Wilson interval."""
-        return _compute_wilson_interval(self.clean_accuracy, self.samples)
+        """The 95% interval: Wilson's for accuracy, and Student's for any other score."""
+        return self._compute_interval(self.clean_score, 0)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
-        """The 95% Wilson interval."""
-        return _compute_wilson_interval(self.robust_accuracy, self.samples)
+        """As `clean_interval`."""
+        return self._compute_interval(self.robust_score, 1)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the examples, as plain data."""
-        names = ["clean_accuracy", "clean_interval", "robust_accuracy", "robust_interval"]
-        names += [
-            "suite",
-            "samples",
-            "label_count",
-            "correct",
-            "robust",
-            "passes",
-            "seconds",
-            "warnings",
-        ]
-        fields = {name: getattr(self, name) for name in names}
+        names = ["clean_accuracy", "robust_accuracy"] if self.score_name == "accuracy" else []
+        names += ["score_name", "clean_score", "robust_score", "clean_interval", "robust_interval"]
+        names += ["suite", "samples", "label_count", "correct", "robust", "passes", "seconds"]
+        fields = {name: getattr(self, name) for name in (*names, "warnings")}
         return fields | {
             "threat": self.threat.to_dict(),
             "per_class": {str(index): asdict(value) for index, value in self.per_class.items()},
@@ -112,13 +115,14 @@ class Evaluation:
         width = max(len(name) for name in ["attack", *(stage.name for stage in self.attacks)])
         row = f"{{:<{width}}} {{:>9}} {{:>7}} {{:>9}} {{:>8}}".format
         labels = f" with {self.label_count} labels" if self.label_count != self.samples else ""
-        accuracy = "{:<7}{:>6.1%}  (95% interval {:.1%} to {:.1%})".format
+        scores, has_counts = self._format_scores(), self._deviations is None
+        counts = (self.correct, self.correct - self.robust) if has_counts else (self.samples, "")
         return "\n".join(
             [
-                f"{self.samples} samples{labels}; {self.threat}; {self.suite} suite",
-                accuracy("clean", self.clean_accuracy, *self.clean_interval),
-                accuracy("robust", self.robust_accuracy, *self.robust_interval),
-                *(f"{name} alone: {value:.1%}" for name, value in self.per_attack.items()),
+                f"{self.samples} samples{labels}; {self.threat}; {self.suite} suite"
+                + ("" if has_counts else f"; {self.score_name}"),
+                *("{:<7}{:>6}  (95% interval {})".format(*cells) for cells in scores[:2]),
+                *(f"{name}: {value}" for name, value, _ in scores[2:]),
                 *self._describe_worst_class(),
                 "",
                 row("attack", "attacked", "fooled", "passes", "seconds"),
@@ -128,8 +132,7 @@ class Evaluation:
                 ),
                 row(
                     "all",
-                    self.correct,
-                    self.correct - self.robust,
+                    *counts,
                     self.passes,
                     f"{self.seconds:.1f}",
                 ),
@@ -138,15 +141,30 @@ class Evaluation:
         )
 
     def _repr_html_(self) -> str:
-        format_interval = "{:.1%} to {:.1%}".format
-        rows = [
-            ("clean", f"{self.clean_accuracy:.1%}", format_interval(*self.clean_interval)),
-            ("robust", f"{self.robust_accuracy:.1%}", format_interval(*self.robust_interval)),
-            *((f"{name} alone", f"{value:.1%}", "") for name, value in self.per_attack.items()),
-        ]
         notes = [f"{self.samples} samples; {self.threat}; {self.suite} suite"]
         notes += [*self._describe_worst_class(), *(f"Warning: {text}" for text in self.warnings)]
-        return format_html_table(["", "accuracy", "95% interval"], rows, notes)
+        return format_html_table(
+            ["", self.score_name, "95% interval"], self._format_scores(), notes
+        )
+
+    def _format_scores(self) -> list[tuple[str, str, str]]:
+        """Return rows of (name, score, interval)."""
+        text = partial(_format_score, self.score_name)
+        return [
+            ("clean", text(self.clean_score), " to ".join(map(text, self.clean_interval))),
+            ("robust", text(self.robust_score), " to ".join(map(text, self.robust_interval))),
+            *((f"{name} alone", text(value), "") for name, value in self.per_attack.items()),
+        ]
+
+    def _compute_interval(self, mean: float, index: int) -> tuple[float, float]:
+        """One sample's labels are correlated, so each sample is one trial."""
+        count = self.samples
+        if self._deviations is None:
+            low, high = binomtest(round(mean * count), count).proportion_ci(method="wilson")
+            return float(low), float(high)
+        factor = float(t.ppf(0.975, count - 1)) / math.sqrt(count - 1) if count > 1 else None
+        radius = math.inf if factor is None else factor * self._deviations[index]
+        return mean - radius, mean + radius
 
     def _describe_worst_class(self) -> list[str]:
         if len(self.per_class) < 2:
@@ -160,33 +178,50 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Curve:
-    """Robust accuracy at each eps, in increasing order of eps. It never increases.
+    """The worst-case score at each eps, in increasing order of eps. It never improves.
 
-    A per-feature eps appears as its largest entry.
+    A per-feature eps appears as its largest entry. If the score is accuracy, `accuracy` and
+    `clean_accuracy` equal `scores` and `clean_score`.
     """
 
     suite: str
     norm: str
     samples: int
     eps: tuple[float, ...]
-    accuracy: tuple[float, ...]
-    clean_accuracy: float
+    scores: tuple[float, ...]
+    clean_score: float
     warnings: tuple[str, ...]
+    score_name: str = "accuracy"
+
+    @property
+    def accuracy(self) -> tuple[float, ...]:
+        return _get_accuracy(self, self.scores)
+
+    @property
+    def clean_accuracy(self) -> float:
+        return _get_accuracy(self, self.clean_score)
 
     def plot(self, path: str | Path | None = None) -> Figure:
         title = f"{self.samples} samples, {self.suite} suite"
-        points = {0.0: self.clean_accuracy} | dict(zip(self.eps, self.accuracy, strict=True))
-        return plots.plot_curve(points, f"eps ({self.norm})", title, path=path)
+        points = {0.0: self.clean_score} | dict(zip(self.eps, self.scores, strict=True))
+        return plots.plot_curve(points, f"eps ({self.norm})", self.score_name, title, path)
 
     def _repr_html_(self) -> str:
-        points = (0.0, self.clean_accuracy), *zip(self.eps, self.accuracy, strict=True)
-        rows = [(f"{eps:.4g}", f"{accuracy:.1%}") for eps, accuracy in points]
+        points = (0.0, self.clean_score), *zip(self.eps, self.scores, strict=True)
+        rows = [(f"{eps:.4g}", _format_score(self.score_name, score)) for eps, score in points]
         notes = [f"{self.samples} samples; {self.suite} suite"]
         notes += [f"Warning: {text}" for text in self.warnings]
-        return format_html_table([f"eps ({self.norm})", "accuracy"], rows, notes)
+        return format_html_table([f"eps ({self.norm})", self.score_name], rows, notes)
 
 
-def _compute_wilson_interval(accuracy: float, trials: int) -> tuple[float, float]:
-    """One sample's labels are correlated, so each sample is one trial."""
-    low, high = binomtest(round(accuracy * trials), trials).proportion_ci(method="wilson")
-    return float(low), float(high)
+def _get_accuracy[T](result: Evaluation | Curve, score: T) -> T:
+    if result.score_name != "accuracy":
+        raise AttributeError(
+            f"The task is scored by {result.score_name}, not accuracy. Read clean_score, and "
+            "robust_score or a curve's scores."
+        )
+    return score
+
+
+def _format_score(score_name: str, score: float) -> str:
+    return f"{score:.1%}" if score_name == "accuracy" else f"{score:.4g}"

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
+from dac._torch_utils.inputs import LabelledBatch
 from dac._torch_utils.model_wrappers import is_distributed
-from dac.evaluation.streaming import LabelledBatch
 from dac.evaluation.totals import Totals
 
 _DATA_MISMATCH_MESSAGE = (
@@ -40,7 +40,7 @@ class Shard:
         for batch in batches:
             first_row = (self.rank - self._sample_count) % self.process_count
             self._sample_count += batch.size
-            if self.process_count > 1:
+            if self.process_count > 1 and isinstance(batch.labels, Tensor):
                 self._label_checksum += self._sample_count * float(
                     batch.labels.cpu().double().sum()
                 )

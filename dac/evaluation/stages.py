@@ -1,6 +1,8 @@
 """A stage of an evaluation, and the worst case that the stages have found on one batch."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,13 +10,17 @@ import torch
 from torch import Tensor
 
 from dac._attack_loop.loop import run_attack_loop
-from dac._attack_loop.norms import broadcast_per_sample, flatten_samples
 from dac._torch_utils.labels import IGNORED, find_errors, to_class_logits
+from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
+from dac._torch_utils.straight_through import StraightThrough
 from dac.batch import Batch
 from dac.evaluation.results import AttackStatistics
-from dac.potency import Potency, is_resumable
+from dac.potency import Potency
 from dac.stopping import AttackConfig, StopDecision, StoppingPolicy
+from dac.tasks import Classification, Task, select_loss
 from dac.threats import Threat
+
+type Access = Literal["white-box", "straight-through", "black-box", "transfer"]
 
 _SYNC_INTERVAL = 25  # levels, on an accelerator, for an attack that names no `sync_levels`
 
@@ -31,40 +37,69 @@ class Stage:
     name: str
     attacks: Sequence[Potency]
     threat: Threat
-    access: Literal["white-box", "straight-through", "black-box", "transfer"] = "white-box"
+    access: Access = "white-box"
     prepare: Callable[[Batch], dict[str, Tensor]] | None = None
     condition: Callable[[dict[str, AttackStatistics]], bool] | None = None
 
 
+def counts_labels(task: Task) -> bool:
+    """Whether the task's score is the accuracy of class logits, which is counted per label."""
+    return type(task).compute_score is Classification.compute_score
+
+
+def compute_scores(batch: Batch, output: Tensor) -> Tensor:
+    """Return values that are higher for a better model, and lowest for a NaN output.
+
+    They are 1 for each correct label and 0 for the others, or else the task's signed score.
+    """
+    task = batch.task
+    if counts_labels(task):
+        return ((batch.y != IGNORED) & ~find_errors(output, batch.y)).float()
+    scores = task.compute_score(output, batch.y).detach().to(batch.x.dtype)
+    if scores.shape != (len(batch),):
+        raise ValueError(
+            f"{type(task).__name__}.compute_score returned shape {tuple(scores.shape)} for "
+            f"{len(batch)} samples. It must return one value per sample."
+        )
+    return (scores if task.higher_is_better else -scores).nan_to_num(-math.inf, math.inf, -math.inf)
+
+
 class WorstCase:
-    """What the attacks have achieved on `clean`, whose `y` holds class indices.
+    """What the attacks have achieved on `clean`. Class labels in `clean.y` must be indices.
 
     Attributes:
-        accuracy: For each label, 1 if it was correct when clean and at every iterate, else 0.
-        pixels: For each sample, the iterate with the most errors.
+        scores: The minimum of `compute_scores` over the clean input and every iterate.
+        pixels: For each sample, the iterate with the lowest sum of scores, which is `totals`.
         min_margins: With one label per sample, the true logit's least lead over each class.
     """
 
-    def __init__(self, clean: Batch, logits: Tensor) -> None:
+    def __init__(self, clean: Batch, output: Tensor) -> None:
         self.clean, self.pixels = clean, clean.x0.clone()
-        errors = find_errors(logits, clean.y)
-        self.accuracy = ((clean.y != IGNORED) & ~errors).float()
-        self.error_counts = flatten_samples(errors).sum(1)
-        self.min_margins = compute_margins(logits, clean.y) if logits.ndim == 2 else None
-        if self.min_margins is not None:
+        self.scores = compute_scores(clean, output)
+        self.totals = flatten_samples(self.scores).sum(1)
+        self.min_margins: Tensor | None = None
+        if counts_labels(clean.task) and output.ndim == 2:
+            self.min_margins = compute_margins(output, clean.y)
             clean.state["margins"] = self.min_margins.clone()
         self._remaining: Tensor | None = None
 
+    def find_remaining(self) -> Tensor:
+        return _can_fall(self.scores, self.clean.task)
+
     def select_remaining(self) -> Batch:
-        """The clean samples that have a label left to attack."""
+        """The clean samples whose score can still fall."""
         if self._remaining is None:
-            self._remaining = flatten_samples(self.accuracy > 0).any(1).nonzero().squeeze(1)
+            self._remaining = self.find_remaining().nonzero().squeeze(1)
         batch = self.clean[self._remaining]
         if self.min_margins is not None:
             batch.state["min_margins"] = self.min_margins[self._remaining]
+        elif not counts_labels(batch.task):
+            batch.state["worst_pixels"] = self.pixels[self._remaining]
         return batch
 
     def run_stage(self, stage: Stage) -> None:
+        context = StraightThrough if stage.access == "straight-through" else nullcontext
+        call = replace(self.clean.call, context=context, build_graphs=stage.access != "black-box")
         if stage.prepare and len(batch := self.select_remaining()):
             for name, value in stage.prepare(replace(batch, threat=stage.threat)).items():
                 full = value.new_zeros(len(self.clean), *value.shape[1:])
@@ -72,31 +107,28 @@ class WorstCase:
         for attack in stage.attacks:
             if not len(batch := self.select_remaining()):
                 break
+            loss = select_loss(batch.task, attack.loss)
             for runs in self._schedule_runs(attack, batch):
                 rows, indices = runs.indices, torch.arange(len(runs), device=runs.x.device)
-                runs = replace(runs, loss=attack.loss, threat=stage.threat, indices=indices)
+                runs = replace(runs, call=call, loss=loss, threat=stage.threat, indices=indices)
                 self._run_attack(attack, runs, rows)
                 self._remaining = None
 
     def merge_results(self, other: WorstCase) -> None:
         """Add what separate attacks on the same batch achieved."""
-        improved = flatten_samples(other.accuracy - self.accuracy).sum(1) < 0
+        improved = flatten_samples(other.scores - self.scores).sum(1) < 0
         self.pixels = other.pixels.where(broadcast_per_sample(improved, self.pixels), self.pixels)
-        self.accuracy, self._remaining = self.accuracy.minimum(other.accuracy), None
+        self.scores, self._remaining = self.scores.minimum(other.scores), None
 
     def finish(self) -> None:
-        """Settle `accuracy`, after the last stage at one eps."""
+        """Compute the final `scores`, after the last stage at one eps."""
 
     def _schedule_runs(self, attack: Potency, batch: Batch) -> Iterator[Batch]:
-        """Yield the batches to attack.
-
-        An attack's `select_runs(batch)` returns a mask of runs x samples. Few samples survive to
-        the late stages, so their runs share batches, with each row's run in `state["run"]`.
-        """
-        if not hasattr(attack, "select_runs"):
+        """Yield the batches to attack. Few samples reach the late stages, so runs share them."""
+        if (pending := attack.select_runs(batch)) is None:
             yield batch
             return
-        pending, size = attack.select_runs(batch), batch.tally.full_size
+        size = batch.tally.full_size
         while len(pairs := pending.nonzero()[:size]):
             run_indices, rows = pairs.unbind(1)
             runs = batch[rows]
@@ -105,71 +137,71 @@ class WorstCase:
             if len(pairs) < size:
                 break
             pending[run_indices, rows] = pending.new_zeros(())
-            pending &= flatten_samples(self.accuracy[batch.indices] > 0).any(1)
+            pending &= self.find_remaining()[batch.indices]
 
     def _run_attack(self, attack: Potency, batch: Batch, rows: Tensor) -> None:
         """Attack `batch`, whose samples are the `rows` of `clean`. A row may occur repeatedly."""
-        levels = range(1, attack.levels + 1) if is_resumable(attack) else [attack.levels]
-        sync_levels: Collection[int] = levels
-        if not batch.x.is_cpu:
-            sync_levels = getattr(
-                attack, "sync_levels", levels[_SYNC_INTERVAL - 1 :: _SYNC_INTERVAL]
-            )
+        levels = [attack.levels] if attack.starts_afresh else range(1, attack.levels + 1)
+        sync_levels = levels if batch.x.is_cpu else attack.sync_levels
         runs = _RecordingPolicy(
-            AttackConfig(attack.levels, {*getattr(attack, "valid_levels", levels)}),
-            sync_levels,
-            self.accuracy[rows],
+            AttackConfig(attack.levels, {*(attack.valid_levels or levels)}),
+            levels[_SYNC_INTERVAL - 1 :: _SYNC_INTERVAL] if sync_levels is None else sync_levels,
+            self.scores[rows],
             self.pixels[rows],
-            self.error_counts[rows],
+            self.totals[rows],
             None if self.min_margins is None else self.min_margins[rows],
         )
-        run_attack_loop(attack, batch.aimed(batch.y.masked_fill(runs.accuracy == 0, IGNORED)), runs)
-        self._merge_runs(runs, rows)
-
-    def _merge_runs(self, runs: _RecordingPolicy, rows: Tensor) -> None:
-        for merged, values in (self.accuracy, runs.accuracy), (self.min_margins, runs.min_margins):
+        if counts_labels(batch.task):
+            batch = batch.aimed(batch.y.masked_fill(runs.scores == 0, IGNORED))
+        run_attack_loop(attack, batch, runs)
+        pairs = (self.scores, runs.scores), (self.totals, runs.totals)
+        for merged, values in *pairs, (self.min_margins, runs.min_margins):
             if merged is not None and values is not None:
                 index = broadcast_per_sample(rows, values).expand_as(values)
                 merged.scatter_reduce_(0, index, values, "amin")
-        # Each key holds an error count and its run, so a sample's largest names its strongest run.
-        keys = runs.error_counts * len(rows) + torch.arange(len(rows), device=rows.device)
-        largest = torch.zeros_like(self.error_counts).scatter_reduce_(0, rows, keys, "amax")
-        strongest = largest[rows] % len(rows)
-        self.pixels[rows] = runs.pixels[strongest]
-        self.error_counts[rows] = runs.error_counts[strongest]
+        # Each sample takes the pixels of its last run with the lowest total.
+        candidates = batch.indices * (runs.totals == self.totals[rows])
+        strongest = torch.zeros_like(self.clean.indices).scatter_reduce_(
+            0, rows, candidates, "amax"
+        )
+        self.pixels[rows] = runs.pixels[strongest[rows]]
 
 
 @dataclass
 class _RecordingPolicy(StoppingPolicy):
-    """Records every iterate's errors, in tensors that are as in `WorstCase`, with a row per run.
+    """Records every iterate's scores, in tensors that are as in `WorstCase`, with a row per run.
 
-    At `sync_levels` it stops the runs with no label left, and those that the attack marks in
+    At `sync_levels` it stops the runs whose score cannot fall, and those that the attack marks in
     `state["pruned_mask"]`.
     """
 
     sync_levels: Collection[int]
-    accuracy: Tensor
+    scores: Tensor
     pixels: Tensor
-    error_counts: Tensor
+    totals: Tensor
     min_margins: Tensor | None
 
     def select_stopped(self, batch: Batch, level: int) -> StopDecision | None:
-        rows, errors = batch.indices, find_errors(batch.logits, batch.y)
+        rows, scores = batch.indices, compute_scores(batch, batch.output)
         if self.min_margins is not None:
-            margins = compute_margins(batch.logits, batch.y)
+            margins = compute_margins(batch.output, batch.y)
             self.min_margins[rows] = self.min_margins[rows].fmin(margins)
-        if not batch.x.is_cpu or errors.any():
-            self.accuracy[rows] = self.accuracy[rows].masked_fill(errors, 0)
-            error_counts = flatten_samples(errors).sum(1)
-            improved = broadcast_per_sample(error_counts > self.error_counts[rows], batch.x)
+        if not batch.x.is_cpu or self.min_margins is None or not scores.all():
+            self.scores[rows] = self.scores[rows].minimum(scores)
+            totals = flatten_samples(scores).sum(1)
+            improved = broadcast_per_sample(totals < self.totals[rows], batch.x)
             self.pixels[rows] = torch.where(improved, batch.x, self.pixels[rows])
-            self.error_counts[rows] = torch.maximum(error_counts, self.error_counts[rows])
+            self.totals[rows] = self.totals[rows].minimum(totals)
         elif "pruned_mask" not in batch.state:
             return None
         if level == self.config.max_level or level not in self.sync_levels:
             return None
-        finished = ~flatten_samples(self.accuracy[rows] > 0).any(1)
+        finished = ~_can_fall(self.scores[rows], batch.task)
         return StopDecision(finished | batch.state.get("pruned_mask", False))
+
+
+def _can_fall(scores: Tensor, task: Task) -> Tensor:
+    return flatten_samples(scores > (0 if counts_labels(task) else -math.inf)).any(1)
 
 
 def compute_margins(logits: Tensor, y: Tensor) -> Tensor:

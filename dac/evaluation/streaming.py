@@ -3,38 +3,24 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
-from dac._torch_utils.inputs import InputKey, InputStructure, split_inputs
-from dac._torch_utils.validation import as_labels
+from dac._attack_loop.runner import BatchOptions
+from dac._torch_utils.inputs import LabelledBatch, parse_batch
 
 _LABEL_KEYS = ("labels", "label")
 
 
-class LabelledBatch(NamedTuple):
-    inputs: Tensor
-    structure: InputStructure
-    labels: Tensor
-
-    @property
-    def size(self) -> int:
-        return len(self.inputs)
-
-    def select(self, rows: slice) -> LabelledBatch:
-        return LabelledBatch(self.inputs[rows], self.structure[rows], self.labels[rows])
-
-
-def parse_batch(x: Any, y: Any, input_key: InputKey) -> LabelledBatch:
+def read_batch(x: Any, y: Any, options: BatchOptions) -> LabelledBatch:
     """With `y` None, `x` is a mapping that holds its own labels."""
     if y is None:
         x = copy.copy(x)
         y = x.pop(next(key for key in _LABEL_KEYS if key in x))
-    inputs, structure = split_inputs(x, input_key)
-    return LabelledBatch(inputs, structure, as_labels(y, len(inputs)))
+    return parse_batch(x, y, options.input_key, options.layer)
 
 
 def is_single_batch(x: Any, y: Any) -> bool:
@@ -42,7 +28,7 @@ def is_single_batch(x: Any, y: Any) -> bool:
 
 
 def read_batches(
-    data: Any, batch_size: int, input_key: InputKey, seed: int
+    data: Any, batch_size: int, options: BatchOptions, seed: int
 ) -> Iterator[LabelledBatch]:
     """Parse the batches of a dataset, a loader or any other iterable."""
     if isinstance(data, Tensor | Mapping):
@@ -53,14 +39,14 @@ def read_batches(
         raise TypeError(f"Cannot evaluate on a {type(data).__name__}. Pass x and y, or a loader.")
     for item in _copy_with_generator(data, seed) if isinstance(data, DataLoader) else data:
         if is_single_batch(item, None):
-            yield parse_batch(item, None, input_key)
+            yield read_batch(item, None, options)
         elif isinstance(item, tuple | list) and len(item) > 2 and getattr(item[1], "ndim", 0) > 1:
             raise TypeError(
                 f"The loader yielded {len(item)} items, and the second could be a mask or the "
                 "labels. Yield ((x, mask), labels), or only (inputs, labels)."
             )
         elif isinstance(item, tuple | list) and len(item) >= 2:
-            yield parse_batch(item[0], item[1], input_key)
+            yield read_batch(item[0], item[1], options)
         else:
             raise TypeError(
                 f"The loader yielded a {type(item).__name__}. It must yield (inputs, labels), "
@@ -76,25 +62,21 @@ def resize_batches(batches: Iterable[LabelledBatch], batch_size: int) -> Iterato
         if pending and (
             pending_size + batch.size > batch_size or not _can_merge(pending[0], batch)
         ):
-            yield from _split(_merge(pending), batch_size)
+            yield from _merge(pending).split(batch_size)
             pending, pending_size = [], 0
         pending.append(batch)
         pending_size += batch.size
         if pending_size >= batch_size:
-            yield from _split(_merge(pending), batch_size)
+            yield from _merge(pending).split(batch_size)
             pending, pending_size = [], 0
     if pending:
-        yield from _split(_merge(pending), batch_size)
+        yield from _merge(pending).split(batch_size)
 
 
 def count_samples(data: Any) -> int | None:
     """Return the sample count for the progress bar, or None if it is unknown."""
     source = data.sampler if isinstance(data, DataLoader) else data
     return len(source) if isinstance(source, Sized) and not isinstance(source, list) else None
-
-
-def _split(batch: LabelledBatch, size: int) -> Iterator[LabelledBatch]:
-    return (batch.select(slice(start, start + size)) for start in range(0, batch.size, size))
 
 
 def _list_tensors(batch: LabelledBatch) -> list[Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.model_wrappers import unwrap_ddp
@@ -28,9 +28,10 @@ from dac.evaluation.autoattack import MEMBERS, AutoAttackMember
 from dac.evaluation.model_traits import ModelTraits
 from dac.evaluation.randomized import GRADIENT_DRAWS
 from dac.evaluation.results import AttackStatistics
-from dac.evaluation.stages import Stage
-from dac.losses import Loss, margin, takes_class_labels
+from dac.evaluation.stages import Stage, counts_labels
+from dac.losses import CLASS_LOSSES, Loss, margin
 from dac.potency import Potency
+from dac.tasks import CustomLoss, Task
 from dac.threats import Threat
 
 type Suite = Literal["default", "pgd20", "autoattack"]
@@ -43,10 +44,11 @@ _RESTART_ROUNDS = (((0,), 0.35), ((0, 1, 2), 0.2), ((0, 0, 0, 1), 0.1), ((0, 0, 
 
 
 @dataclass(frozen=True)
-class Task:
+class Subject:
     """What a suite must know about the model and one batch."""
 
     model: nn.Module
+    task: Task
     traits: ModelTraits
     class_count: int
     labels_per_sample: int | None  # None if logits are N x classes
@@ -54,14 +56,16 @@ class Task:
     is_collapsed: bool
 
 
-def build_suite_stages(suite: Suite, task: Task, threat: Threat) -> list[Stage]:
+def build_suite_stages(suite: Suite, subject: Subject, threat: Threat) -> list[Stage]:
     if suite == "pgd20":
-        stages = [Stage("PGD-20", [StandardPGD(task.model, threat, 20)], threat)]
+        stages = [Stage("PGD-20", [StandardPGD(subject.model, threat, 20)], threat)]
     elif suite == "autoattack":
-        stages = _build_autoattack_stages(task, threat)
+        stages = _build_autoattack_stages(subject, threat)
+    elif counts_labels(subject.task):
+        stages = _build_default_stages(subject, threat)
     else:
-        stages = _build_default_stages(task, threat)
-    if not task.traits.quantizes:
+        stages = _build_score_stages(subject, threat)
+    if not subject.traits.quantizes:
         return stages
     # The estimate may be better or worse than the true gradient, so run both.
     white_box = (stage for stage in stages if stage.access == "white-box")
@@ -71,21 +75,21 @@ def build_suite_stages(suite: Suite, task: Task, threat: Threat) -> list[Stage]:
     return [*estimated, *stages]
 
 
-def _build_default_stages(task: Task, threat: Threat) -> list[Stage]:
-    model, wrong_class_count = task.model, task.class_count - 1
+def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
+    model, wrong_class_count = subject.model, subject.class_count - 1
     stage, momentum = partial(Stage, threat=threat), partial(MomentumAttack, model, threat)
     cross_entropy = momentum(20, standardized_cross_entropy, random_start=True)
     probable_count = min(wrong_class_count, target_classes.MOST_PROBABLE_COUNT)
-    if task.traits.randomized or task.labels_per_sample:
+    if subject.traits.randomized or subject.labels_per_sample:
         count = (
             min(probable_count, _RANDOMIZED_TARGET_COUNT)
-            if task.traits.randomized
+            if subject.traits.randomized
             else probable_count
         )
         targeted: list[Potency] = [
             TargetedMarginAttack(model, threat, [rank], 12) for rank in range(count)
         ]
-        group_count = min(task.labels_per_sample or 0, _MAX_LABEL_GROUPS)
+        group_count = min(subject.labels_per_sample or 0, _MAX_LABEL_GROUPS)
         groups = [
             LabelGroupAttack(model, threat, group, group_count) for group in range(group_count)
         ]
@@ -116,7 +120,7 @@ def _build_default_stages(task: Task, threat: Threat) -> list[Stage]:
 
     def is_unconverged(earlier: dict[str, AttackStatistics]) -> bool:
         search = earlier.get("random search", AttackStatistics("", 0))
-        return task.is_collapsed or search.fooled > max(2, 0.05 * search.attacked)
+        return subject.is_collapsed or search.fooled > max(2, 0.05 * search.attacked)
 
     return [
         *stages,
@@ -134,32 +138,66 @@ def _build_default_stages(task: Task, threat: Threat) -> list[Stage]:
     ]
 
 
-def _build_autoattack_stages(task: Task, threat: Threat) -> list[Stage]:
-    if task.labels_per_sample:
-        raise ValueError("AutoAttack needs one label per sample. Use suite='default'.")
-    draw_count = GRADIENT_DRAWS if task.traits.randomized else 1
+def _build_score_stages(subject: Subject, threat: Threat) -> list[Stage]:
+    """The default suite for a score other than accuracy. It attacks both the loss and the score."""
+    task, momentum = subject.task, partial(MomentumAttack, subject.model, threat)
+
+    def compute_score_loss(output: Tensor, target: Any) -> Tensor:
+        return task.compute_score(output, target) * (-1.0 if task.higher_is_better else 1.0)
+
+    # The score comes last, because it may have no gradient, which ends a stage.
+    has_own_score = type(task).compute_score is not Task.compute_score
+    losses: list[Loss] = [task.compute_loss, compute_score_loss][: 1 + has_own_score]
+    restarts = [momentum(20, loss, random_start=True) for loss in losses for _ in range(2)]
+    search = RandomSearch(subject.model, threat, 100, compute_score_loss)
+    return [
+        Stage("clean start", [momentum(10, loss) for loss in losses], threat),
+        Stage("random starts", restarts, threat),
+        Stage(
+            "opposite start", [momentum(10, loss, opposite_start=True) for loss in losses], threat
+        ),
+        *(
+            []
+            if subject.traits.randomized
+            else [Stage("random search", [search], threat, "black-box")]
+        ),
+    ]
+
+
+def _build_autoattack_stages(subject: Subject, threat: Threat) -> list[Stage]:
+    if subject.labels_per_sample or not counts_labels(subject.task):
+        raise ValueError("AutoAttack needs one class label per sample. Use suite='default'.")
+    draw_count = GRADIENT_DRAWS if subject.traits.randomized else 1
     members = (
-        AutoAttackMember(name, task.model, threat, task.class_count, draw_count) for name in MEMBERS
+        AutoAttackMember(name, subject.model, threat, subject.class_count, draw_count)
+        for name in MEMBERS
     )
     *white_box, square = members
     stages = [Stage(member.name, [member], threat) for member in white_box]
-    if task.traits.randomized:
+    if subject.traits.randomized:
         return stages[:2]  # FAB and Square decide on single draws
-    if task.is_image:
+    if subject.is_image:
         return [*stages, Stage(square.name, [square], threat, "black-box")]
     return [
         *stages,
-        Stage("random search", [RandomSearch(task.model, threat, 100)], threat, "black-box"),
+        Stage("random search", [RandomSearch(subject.model, threat, 100)], threat, "black-box"),
     ]
 
 
 def build_extra_stages(
-    attacks: Sequence[Any], model: nn.Module, threat: Threat, is_dense: bool = False
+    attacks: Sequence[Any],
+    model: nn.Module,
+    threat: Threat,
+    layer: nn.Module | None,
+    is_plain: bool = True,
 ) -> list[Stage]:
-    """The user's own attacks, whose results are projected into `threat`."""
+    """The user's own attacks, whose results are projected into `threat`.
+
+    `is_plain` is whether the task is classification with one label per sample.
+    """
     if not isinstance(attacks, Sequence):
         raise TypeError("attacks takes a list, as attacks=[torchattacks.CW(model)].")
-    return [_build_extra_stage(attack, model, threat, is_dense) for attack in attacks]
+    return [_build_extra_stage(attack, model, threat, layer, is_plain) for attack in attacks]
 
 
 def number_repeated_names(stages: Sequence[Stage]) -> list[Stage]:
@@ -170,8 +208,12 @@ def number_repeated_names(stages: Sequence[Stage]) -> list[Stage]:
     ]
 
 
-def _build_extra_stage(attack: Any, model: nn.Module, threat: Threat, is_dense: bool) -> Stage:
+def _build_extra_stage(
+    attack: Any, model: nn.Module, threat: Threat, layer: nn.Module | None, is_plain: bool
+) -> Stage:
     name = getattr(attack, "__name__", type(attack).__name__)
+    if getattr(attack, "layer", None) is not layer:
+        raise ValueError(f"{name} must be a dac.PGD with the same layer= as this evaluation.")
     if callable(attack) and not is_attack(attack):
         return Stage(
             name, [Rerun(lambda x, y, _: attack(x, y), model, levels=1, threat=threat)], threat
@@ -179,7 +221,7 @@ def _build_extra_stage(attack: Any, model: nn.Module, threat: Threat, is_dense: 
 
     potency = as_potency(attack, threat)
     own = potency.threat
-    if own.targeted and not getattr(potency, "chooses_targets", False):
+    if own.targeted and not potency.chooses_targets:
         raise ValueError(
             f"{name} takes labels as its targets, and evaluation would give it the true ones. "
             "Make it untargeted, or let it choose, as set_mode_targeted_least_likely does."
@@ -192,8 +234,8 @@ def _build_extra_stage(attack: Any, model: nn.Module, threat: Threat, is_dense: 
     # A surrogate that names no normalization takes the same inputs as the model.
     if not transfer or own.normalization is None:
         own = resolve_threat(own, None, threat.normalization)
-    # With several labels per sample, a custom loss expects the caller's layout and labels.
-    fits_layout = not is_dense or takes_class_labels(potency.loss)
+    # A custom loss expects the model's own output and the caller's labels.
+    fits_layout = is_plain or potency.loss in CLASS_LOSSES
     if not transfer and not own.targeted and own.norm == threat.norm and fits_layout:
         return Stage(name, [potency], threat)
     return Stage(
@@ -204,8 +246,8 @@ def _build_extra_stage(attack: Any, model: nn.Module, threat: Threat, is_dense: 
     )
 
 
-@dataclass(frozen=True)
-class _CompleteRun:
+@dataclass
+class _CompleteRun(Potency):
     """An attack whose iterates belong to another model, goal or ball. Only its result counts."""
 
     attack: Potency
@@ -214,19 +256,21 @@ class _CompleteRun:
     threat: Threat
     levels: int = 1
     loss: Loss = margin
-    is_native: bool = True  # the inner run isolates third-party code
+    is_native = True  # the inner run isolates third-party code
 
     def advance(self, batch: Batch, level: int) -> Batch:
-        own, structure, state = self.attack_threat, batch.structure, batch.tally
+        own, structure = self.attack_threat, batch.structure
         x = structure.assemble(own.normalize(batch.x0).to(batch.dtype))
-        options = BatchOptions(structure.attacked_key)
-        has_custom_layout = batch.y.ndim > 1 and not takes_class_labels(self.attack.loss)
-        y = batch.state["caller_labels"] if has_custom_layout else batch.y
-        runner = AttackRunner(replace(state.output_format))
-        result, outcome = runner.run(
-            self.attack, x, y, seed=state.random.integer(2**62), threat=own, options=options
+        y, task = batch.y, self.attack.task or batch.task
+        if self.attack.task is None and self.attack.loss not in CLASS_LOSSES:
+            y, task = batch.state.get("caller_labels", y), CustomLoss(self.attack.loss)
+        options = BatchOptions(task, batch.call.layer, structure.attacked_key)
+        result, outcome = AttackRunner().run(
+            self.attack, x, y, seed=batch.random.integer(2**62), threat=own, options=options
         )
         if unwrap_ddp(self.attack.model) is batch.model:
-            state.passes += outcome.passes
+            batch.tally.passes += outcome.passes
+        if options.layer is not None:
+            return apply_attack_output(batch, batch.x0 + result)
         attacked = result if structure.is_single_tensor else result[structure.attacked_key]
         return apply_attack_output(batch, own.to_pixels(attacked))

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dac._attack_loop.norms import clamp_divisor
 from dac._torch_utils.labels import to_class_logits
+from dac._torch_utils.norms import clamp_divisor
 from dac.batch import Batch
 from dac.evaluation.stages import compute_margins
 
@@ -29,7 +29,7 @@ def select_screened_classes(batch: Batch) -> dict[str, Tensor]:
     margins, logits = batch.state["margins"], to_class_logits(batch.predict(batch.inputs))
     column, changes = batch.y[:, None], []
     for _ in range(_PROBE_COUNT):
-        direction = batch.threat.geometry.unit(batch.tally.random.normal(batch.x0))
+        direction = batch.threat.geometry.unit(batch.random.normal(batch.x0))
         noisy = batch.moved(batch.x0 + batch.eps * direction)
         changes.append((to_class_logits(batch.predict(noisy.inputs)) - logits).nan_to_num(0, 0, 0))
     change = torch.stack(changes)

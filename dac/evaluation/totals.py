@@ -8,12 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dac._attack_loop.norms import flatten_samples
 from dac._torch_utils.labels import IGNORED
+from dac._torch_utils.norms import flatten_samples
 from dac.evaluation.examples import Examples, concatenate_examples
 from dac.evaluation.gradient_masking import MaskingDetector
 from dac.evaluation.model_traits import ModelTraits
 from dac.evaluation.results import AttackStatistics, ClassAccuracy, Evaluation
+from dac.evaluation.stages import counts_labels
+from dac.tasks import MultiLabel, Task
 from dac.threats import Threat
 
 
@@ -21,7 +23,8 @@ from dac.threats import Threat
 class Totals:
     """Attributes:
     counts: One column per class. The rows are its labels, those correct when clean, and those
-        robust at each threat. They are expected values if the model is randomised.
+        robust at each threat. They are expected values if the model is randomised. For a score
+        other than accuracy, the columns are its signed sum and its sum of squares.
     per_attack: The labels that are robust to each attack alone.
     """
 
@@ -35,17 +38,22 @@ class Totals:
     start_time: float = field(default_factory=time.perf_counter)
 
     def add_accuracies(
-        self, y: Tensor, accuracies: list[Tensor], class_count: int, multi_label: bool
+        self, y: Tensor, accuracies: list[Tensor], class_count: int, task: Task
     ) -> None:
         """Add each label's accuracy when clean and at each threat."""
         y, *values = torch.stack([y.float(), *accuracies]).cpu().double()
         counted = y != IGNORED
-        if multi_label:  # each output is a class
+        if isinstance(task, MultiLabel):  # each output is a class
             class_count = y.shape[1]
             y = torch.arange(class_count).view(-1, *[1] * (y.ndim - 2)).expand_as(y)
         classes = y[counted].long()
         rows = [classes.bincount(v[counted], class_count) for v in (counted.double(), *values)]
         self._add_counts(torch.stack(rows), int(flatten_samples(counted).any(1).sum()))
+
+    def add_scores(self, scores: list[Tensor]) -> None:
+        """Add each sample's signed score when clean and at each threat."""
+        values = torch.stack([torch.ones_like(scores[0]), *scores]).cpu().double()
+        self._add_counts(torch.stack([values.sum(1), values.square().sum(1)], 1), values.shape[1])
 
     def add_stage(self, key: tuple[int, int], added: AttackStatistics) -> None:
         total = self.stages.get(key, AttackStatistics(added.name, added.eps))
@@ -99,21 +107,41 @@ class Totals:
             start_time=time.perf_counter() - state["seconds"],
         )
 
-    def get_counts(self) -> Tensor:
+    def compute_mean_scores(self, task: Task) -> list[float]:
+        """Return the task's score when clean and at each threat."""
+        sums = self._get_counts()[:, : None if counts_labels(task) else 1].sum(1)
+        return (sums[1:] / sums[0] * (1 if task.higher_is_better else -1)).tolist()
+
+    def _get_counts(self) -> Tensor:
         if self.counts is None or not self.input_count:
             raise ValueError(
                 "There are no samples to evaluate. Is the loader empty or exhausted, or is every "
                 "label ignored?"
             )
-        # Only sampling noise can make an expected accuracy rise with eps.
-        return self.counts.cummin(0).values
+        # Only sampling noise can make an expected score rise with eps.
+        return torch.cat([self.counts[:1], self.counts[1:].cummin(0).values])
 
-    def build_result(self, suite: str, threat: Threat) -> Evaluation:
-        counts = self.get_counts()[[0, 1, -1]]
-        label_count, correct, robust = map(round, counts.sum(1).tolist())
+    def build_result(self, suite: str, threat: Threat, task: Task) -> Evaluation:
+        counts, sign = self._get_counts()[[0, 1, -1]], 1 if task.higher_is_better else -1
+        if counts_labels(task):
+            label_count, correct, robust = map(round, counts.sum(1).tolist())
+            clean_score, robust_score, deviations = (
+                correct / label_count,
+                robust / label_count,
+                None,
+            )
+        else:
+            label_count, correct, robust = self.input_count, 0, 0
+            clean_score, robust_score = self.compute_mean_scores(task)
+            assert self.counts is not None
+            means, mean_squares = self.counts[1:].T / label_count
+            deviations = tuple((mean_squares - means.square()).clamp(min=0).sqrt().tolist())
         return Evaluation(
             suite=suite,
             threat=threat,
+            score_name=task.score_name,
+            clean_score=clean_score,
+            robust_score=robust_score,
             samples=self.input_count,
             label_count=label_count,
             correct=correct,
@@ -121,14 +149,17 @@ class Totals:
             per_class={
                 index: ClassAccuracy(int(count), correct / count, robust / count)
                 for index, (count, correct, robust) in enumerate(counts.T.tolist())
-                if count
+                if count and deviations is None
             },
             attacks=tuple(self.stages[key] for key in sorted(self.stages)),
             passes=self.passes,
             seconds=time.perf_counter() - self.start_time,
             warnings=self.masking.format_warnings(self.input_count),
             examples=concatenate_examples(self.examples) if self.examples else None,
-            per_attack={name: count / label_count for name, count in self.per_attack.items()},
+            per_attack={
+                name: sign * total / label_count for name, total in self.per_attack.items()
+            },
+            _deviations=deviations,
         )
 
     def _add_counts(self, counts: Tensor, input_count: int) -> None:

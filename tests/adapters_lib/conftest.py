@@ -28,6 +28,7 @@ def short_attacks(monkeypatch):
             f"{module}.run_attack_loop",
             lambda attack, batch, policy: run_attack_loop(attack, batch, ShortPolicy(policy)),
         )
+    monkeypatch.setattr("dac.PGD.plan_steps", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

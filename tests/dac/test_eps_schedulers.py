@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import dac
-from tests.helpers import DEVICE, distance, images
+from tests.helpers import DEVICE, distance
 
 EPS = 0.1
 
@@ -24,7 +24,7 @@ class ScriptedLoss(nn.Module):
 
 def run_steps(curriculum, losses, minority_count=8, calls_per_step=1):
     """Return the fraction of eps that each step's examples use."""
-    y = (torch.arange(16, device=DEVICE) < minority_count).long()
+    y = (torch.arange(16, device=DEVICE) < minority_count).long().view(2, 8).T.flatten()
     x, scales = torch.stack([y.float(), *torch.full((2, 16), 0.5, device=DEVICE)], 1), []
     for loss in losses:
         curriculum.attack.model.loss = loss
@@ -37,10 +37,9 @@ def run_steps(curriculum, losses, minority_count=8, calls_per_step=1):
 
 
 def build_curriculum(*arguments):
-    return dac.Curriculum(
-        dac.PGD(ScriptedLoss(), EPS, steps=2, random_start=False, loss=lambda z, y: z[:, 0]),
-        *arguments,
-    )
+    options = {"task": dac.tasks.Classification(), "loss": lambda z, y: z[:, 0]}
+    attack = dac.PGD(ScriptedLoss(), EPS, steps=2, random_start=False, **options)
+    return dac.Curriculum(attack, *arguments)
 
 
 @pytest.mark.parametrize("calls_per_step", [1, 4])
@@ -53,11 +52,6 @@ def test_eps_grows_below_chance_level_and_shrinks_above(calls_per_step):
 
 def test_eps_stays_full_for_a_model_that_is_already_below_chance_level():
     assert run_steps(build_curriculum(), [0.3] * 20) == [1] * 20
-
-
-def test_chance_level_is_the_entropy_of_unbalanced_labels():
-    # Always predicting the majority class gives 0.23, which is far below log(2).
-    assert run_steps(build_curriculum(), [0.4] * 5, minority_count=1)[1:] == [0.02] * 4
 
 
 def test_short_duration_reaches_the_full_eps_sooner():
@@ -113,12 +107,3 @@ def test_overshoot_state_resumes():
     run_steps(first, [0.3] * 9)
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert run_steps(resumed, [0.3]) == pytest.approx([1.2])
-
-
-def test_regression_stays_at_the_full_eps():
-    attack = dac.PGD(nn.Linear(3, 1).to(DEVICE), EPS, loss=lambda z, y: (z[:, 0] - y).square())
-    curriculum, x = dac.Curriculum(attack), images(4, (3,))
-    for _ in range(3):
-        curriculum(x, torch.full((4,), 9.0))
-        assert curriculum.last.eps == EPS
-        curriculum.step()

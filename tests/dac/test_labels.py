@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import dac
-from tests.helpers import DEVICE, Wrapped, find_robust_exactly, images, linear, make_linear_task
+from tests.helpers import DEVICE, find_robust_exactly, images, linear, make_linear_task
 
 EPS = 0.05
 FULL_STRENGTH = {"schedule": dac.schedules.constant(0)}
@@ -19,8 +19,8 @@ def make_dense_task(kind):
     """Return a per-position linear model, inputs, labels, and a function that puts classes last."""
     if kind == "pixels":
         model, x = nn.Conv2d(3, 5, 1), images(6, (3, 4, 4))
-    else:  # with 5 tokens, the logits' shape does not say which dimension holds the classes
-        model, x = nn.Linear(3, 5), images(6, (5 if kind == "square tokens" else 7, 3))
+    else:
+        model, x = nn.Linear(3, 5), images(6, (7, 3))
     model.bias.data = -model.weight.detach().flatten(1).sum(1) / 2
     model, x = model.to(DEVICE), 0.1 + 0.8 * x
 
@@ -30,7 +30,7 @@ def make_dense_task(kind):
     return model, x, channels_last(model(x)).argmax(-1), channels_last
 
 
-dense_kinds = pytest.mark.parametrize("kind", ["pixels", "tokens", "square tokens"])
+dense_kinds = pytest.mark.parametrize("kind", ["pixels", "tokens"])
 
 
 @dense_kinds
@@ -138,19 +138,6 @@ def test_multi_label_accuracy_equals_closed_form_for_each_output():
     assert accuracies == pytest.approx(robust.float().mean(0).tolist())
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        partial(dac.losses.margin),
-        partial(functional.cross_entropy, reduction="none"),
-        nn.CrossEntropyLoss(reduction="none"),
-    ],
-)
-def test_wrapped_losses_keep_the_label_checks(model, xy, loss):
-    with pytest.raises(ValueError, match="Number them from 0 to 4"):
-        dac.PGD(model, loss=loss)(xy[0], xy[1] + 5)
-
-
 @pytest.mark.parametrize("objective", [dac.objectives.trades, dac.objectives.mart])
 def test_objectives_skip_ignored_tokens(objective):
     clean, adversarial, y = torch.randn(4, 6, 5), torch.randn(4, 6, 5), torch.randint(5, (4, 6))
@@ -160,10 +147,14 @@ def test_objectives_skip_ignored_tokens(objective):
     torch.testing.assert_close(objective(clean, adversarial, y), expected)
 
 
-def test_square_token_logits_are_found_behind_elementwise_layers():
-    model, x, y, _ = make_dense_task("square tokens")
-    scaled = Wrapped(model, after=lambda z: (z / 2).log_softmax(-1))
-    assert dac.evaluate(scaled, x, y, eps=EPS).robust == dac.evaluate(model, x, y, eps=EPS).robust
+def test_as_many_tokens_as_classes_needs_a_task():
+    model, x, y, _ = make_dense_task("tokens")
+    x, y, task = x[:, :5].clone().requires_grad_(), y[:, :5], dac.tasks.TokenClassification()
+    with pytest.raises(ValueError, match=r"ambiguous.*TokenClassification"):
+        dac.PGD(model)(x, y)
+    functional.cross_entropy(model(x).flatten(0, 1), y.flatten()).backward()
+    adversarial = dac.PGD(model, EPS, steps=1, random_start=False, task=task)(x, y)
+    torch.testing.assert_close(adversarial, x + EPS * x.grad.sign())
 
 
 def test_ignored_one_hot_row_does_not_make_the_task_multi_label():

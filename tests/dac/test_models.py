@@ -193,7 +193,7 @@ def test_interrupt_at_any_line_restores_the_model(make):
 
         def trace(frame, event, argument):
             nonlocal line_count
-            if not frame.f_code.co_filename.endswith(("freezing.py", "runner.py", "call_state.py")):
+            if not frame.f_code.co_filename.endswith(("freezing.py", "runner.py")):
                 return None
             line_count += 1
             if line_count == interrupted_line:  # noqa: B023

@@ -1,18 +1,19 @@
 """Rounding a perturbation to a grid, without leaving the ball or wasting its radius."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dac._attack_loop.norms import Norm, broadcast_per_sample
+from dac._torch_utils.norms import Norm, broadcast_per_sample
 
 _BISECTION_STEPS = 16
 _LOG2_SCALE_RANGE = (-2.0, 12.0)
 
 
 def round_within_radius(
-    x0: Tensor, x: Tensor, quantize: Callable[[Tensor], Tensor], norm: Norm, eps: float
+    x0: Tensor, x: Tensor, quantize: Callable[[Tensor], Tensor], norm: Norm, eps: Any
 ) -> Tensor:
     """Return `quantize(x0 + scale * (x - x0))` for the largest scale that keeps the length.
 

@@ -1,7 +1,6 @@
 """Running a convolutional model in channels-last memory format, which is faster on a CPU."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 from weakref import WeakSet
 
 import torch
@@ -12,7 +11,7 @@ _MIN_CONVOLUTION_COUNT = 2  # a transformer has one, for its patches
 _UNSUPPORTED_MODELS: WeakSet[nn.Module] = WeakSet()
 
 
-def prefers_channels_last(modules: Sequence[nn.Module], inputs: Tensor) -> bool:
+def prefers_channels_last(modules: Iterable[nn.Module], inputs: Tensor) -> bool:
     return (
         inputs.is_cpu
         and inputs.ndim == 4
@@ -21,7 +20,7 @@ def prefers_channels_last(modules: Sequence[nn.Module], inputs: Tensor) -> bool:
     )
 
 
-def call_channels_last(model: nn.Module, call: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+def call_channels_last[T](model: nn.Module, call: Callable[[Tensor], T], inputs: Tensor) -> T:
     """Return `call(inputs)`, in channels-last format unless `model` rejects it, as `view` does."""
     if model not in _UNSUPPORTED_MODELS:
         try:
@@ -29,7 +28,3 @@ def call_channels_last(model: nn.Module, call: Callable[[Tensor], Any], inputs: 
         except Exception:  # an error with another cause is raised again below
             _UNSUPPORTED_MODELS.add(model)
     return call(inputs)
-
-
-def match_strides(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor if tensor.stride() == like.stride() else torch.empty_like(like).copy_(tensor)

@@ -1,19 +1,26 @@
-"""Validation of a batch against the threat that describes it."""
+"""The checks on one attack call: its inputs, labels, outputs and gradients."""
 
 import math
 import warnings
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from dac._torch_utils.deferred_checks import Check, check_now
+from dac._torch_utils.labels import IGNORED, check_labels
+from dac._torch_utils.outputs import check_not_probabilities
+from dac.batch import Tally
 from dac.threats import Threat, describe_unit_error
 
 _MIN_SAMPLES_TO_REJECT = 8  # fewer normalised images could all be brighter than the mean
 
 
-def check_inputs(x: Tensor, threat: Threat, check: Check = check_now) -> None:
+def check_inputs(
+    x: Tensor, threat: Threat, check: Check = check_now, is_masked: bool = False
+) -> None:
     """Raise ValueError if `x` is not finite, or does not fit the bounds and eps of `threat`."""
     if x.numel() == 0:
         return
@@ -38,8 +45,71 @@ def check_inputs(x: Tensor, threat: Threat, check: Check = check_now) -> None:
             [torch.stack(errors).amax() / threat.grey_level],
             partial(_check_grid_error, max(1e-3, 255 * torch.finfo(x.dtype).eps)),
         )
-    if threat.norm != "linf" and threat.eps is not None:
-        _check_eps_unit(threat, x.shape[1:].numel())
+    if isinstance(threat.eps, float) and not is_masked:  # a patch may take the whole range
+        _check_eps_unit(threat, threat.eps, x.shape[1:].numel())
+
+
+def check_logits(y: Tensor, check: Check, is_first_call: bool, logits: Tensor) -> None:
+    """Raise ValueError if the class labels `y` do not fit `logits`."""
+    if is_first_call:
+        check_not_probabilities(logits)
+    check_labels(logits, y, check)
+    if not y.is_cpu and y.dtype == torch.long and y.shape[1:] != logits.shape[1:]:
+        # Until a deferred check reports it, an invalid index must not crash a kernel.
+        y.masked_fill_((y < 0) | (y >= max(2, logits.shape[1:2].numel())), IGNORED)
+
+
+def check_layer_output(output: Tensor, sample_count: int) -> None:
+    if not output.is_floating_point() or output.shape[:1] != (sample_count,):
+        raise ValueError(
+            f"layer= must return floats with one row for each of {sample_count} samples, got "
+            f"{output.dtype} of shape {tuple(output.shape)}. Choose another module."
+        )
+
+
+def broadcast_mask(mask: Any, x: Tensor) -> Tensor:
+    """Return `mask` as booleans of the shape of `x`, on its device."""
+    mask = torch.as_tensor(mask).to(x.device, torch.bool, copy=True)
+    try:
+        return torch.broadcast_to(mask, x.shape)
+    except RuntimeError:
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, which does not broadcast to the attacked "
+            f"tensor's {tuple(x.shape)}. Shape it as N x 1 x H x W for images, or N x T x 1."
+        ) from None
+
+
+def check_batch_statistics(modules: list[nn.Module]) -> None:
+    if any(isinstance(m, _BatchNorm) and not m.track_running_stats for m in modules):
+        warnings.warn(
+            "The model has BatchNorm with track_running_stats=False, so its output changes as "
+            "stopped samples leave the batch, and the others get a weaker attack. Track running "
+            "statistics, or use a norm that is per sample.",
+            stacklevel=2,
+        )
+
+
+def check_extrema(tally: Tally, check: Check) -> None:
+    """Warn if the call's outputs or gradients were not finite, or its gradients all zero."""
+    if tally.output_extrema:
+        extrema = filter(None, (tally.output_extrema, tally.gradient_extrema))
+        check([torch.stack(values).abs().amax() for values in extrema], _warn_of_extrema)
+
+
+def _warn_of_extrema(max_output: float, max_gradient: float = 1.0) -> None:
+    if math.isnan(max_output) or not math.isfinite(max_gradient):
+        message = (
+            "The attack encountered NaN or infinity, and left the affected pixels unchanged. "
+            "Check the model's weights, and prefer bfloat16 to float16."
+        )
+    elif max_gradient == 0:
+        message = (
+            "The input gradient was zero for the whole batch, so it was not attacked. Unless "
+            "the last layer is still all zeros, look for rounding or saturation in the model."
+        )
+    else:
+        return
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _check_shapes(x: Tensor, threat: Threat) -> None:
@@ -77,7 +147,7 @@ def _check_range(
         remedy = (
             "If the batch is normalised, pass normalization=(mean, std), or normalise inside the "
             "model. For pixels from 0 to 255, pass bounds=(0, 255) and eps in grey levels. For "
-            "data that has no fixed range, pass bounds=None."
+            "embeddings, a layer's output or other data with no fixed range, pass bounds=None."
             if threat.normalization is None
             else "The inputs must be (pixels - mean) / std with the given normalization=."
         )
@@ -116,16 +186,16 @@ def _check_grid_error(tolerance: float, grey_levels: float) -> None:
         )
 
 
-def _check_eps_unit(threat: Threat, feature_count: int) -> None:
+def _check_eps_unit(threat: Threat, eps: float, feature_count: int) -> None:
     """In L2 and L1, a plausible eps depends on the number of features."""
-    eps = threat.max_eps
     fraction = eps / threat.diameter(feature_count)
     if fraction >= 1 or (
         threat.norm == "l2" and threat.width == 1 and eps >= 32 and fraction > 1 / 8
     ):
         raise ValueError(
             f"eps={eps:g} in {threat.norm} can turn an input into nearly any other. "
-            f"If it counts grey levels of 255, pass eps={eps:g}/255."
+            f"If it counts grey levels of 255, pass eps={eps:g}/255. For a patch, pass mask=."
         )
-    if threat.has_bounds(0, 255) and (0 < eps < 1 or (0 < eps <= 5 and fraction < 0.1 / 255)):
+    is_small = 0 < eps < 1 or (0 < eps <= 5 and fraction < 0.1 / 255)
+    if is_small and threat.norm != "linf" and threat.has_bounds(0, 255):
         raise ValueError(describe_unit_error("eps", eps))

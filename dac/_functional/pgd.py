@@ -1,0 +1,65 @@
+"""Projected gradient descent as a pure function. The scored loop shares its step and projection."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dac._functional.gradients import compute_output_gradient, run_backward, run_forward
+from dac.losses import Loss
+from dac.threats import PerFeature, Threat
+
+
+def run_pgd(
+    run_model: Callable[[Tensor], Tensor],
+    loss: Loss,
+    threat: Threat,
+    dtype: torch.dtype,
+    x0: Tensor,
+    target: Any,
+    mask: Tensor | None,
+    eps: PerFeature,
+    noise: Tensor | None,
+    step_sizes: Sequence[PerFeature],
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Take one step from `x0 + noise` for each of `step_sizes`, inside a ball of radius `eps`.
+
+    Shapes are static, and there is no host sync, random draw or mutation, so it can be compiled or
+    captured. `eps` and the step sizes may then be tensors. The caller freezes the model.
+
+    Return the pixels, the last output and the extrema of the gradients, for the caller's checks.
+    """
+    threat = threat.replace_eps(eps)
+    project = build_projection(threat, x0, mask)
+    x, extrema = x0 if noise is None else project(x0 + noise), []
+    for step_size in step_sizes:
+        output, backward = run_forward(run_model, threat, dtype, x0, x)
+        ascent = compute_output_gradient(loss, output, target).direction
+        direction, step_extrema = run_backward(backward, ascent, threat, x, mask)
+        x = project(take_step(threat, x0, x, direction, step_size))
+        extrema += step_extrema
+    return x, output, extrema
+
+
+def take_step(threat: Threat, x0: Tensor, x: Tensor, direction: Tensor, size: Any) -> Tensor:
+    """Return `x` after one step of steepest ascent in the norm of `threat`, before projection."""
+    if threat.norm == "l1":
+        # The steepest L1 step is one coordinate, which the box clips. A Frank-Wolfe step
+        # spreads over as many as it needs.
+        eps: Any = threat.eps
+        weight = size / (eps + 1e-30)
+        weight = weight.clamp(max=1) if isinstance(weight, Tensor) else min(weight, 1.0)
+        return x.lerp(x0 + threat.steepest(x0, direction, eps), weight)
+    unit = direction.sign() if threat.norm == "linf" else threat.geometry.unit(direction)
+    return x.addcmul(unit, size) if isinstance(size, Tensor) else x.add(unit, alpha=size)
+
+
+def build_projection(threat: Threat, x0: Tensor, mask: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Return the projection into the ball around `x0`, the bounds and the entries of `mask`."""
+    if threat.norm != "linf" or threat.eps is None:
+        return lambda x: threat.project(x0, x if mask is None else x.where(mask, x0))
+    eps = threat.broadcast(threat.eps, x0)
+    radius = eps if mask is None else mask.to(x0.dtype) * eps
+    low, high = threat.clamp(x0 - radius), threat.clamp(x0 + radius)
+    return lambda x: x.clamp(low, high)

@@ -1,0 +1,73 @@
+"""Reading and editing the output of one module, for attacks with `layer=`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _LayerReached(BaseException):
+    """Ends a forward pass at the layer. A model's own `except Exception` does not catch it."""
+
+
+@contextmanager
+def edit_output(layer: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Apply `edit` to the output of `layer`, or to the first item of a tuple, inside the block."""
+    call_count = 0
+
+    def apply_edit(module: nn.Module, arguments: Any, output: Any) -> Any:
+        nonlocal call_count
+        call_count += 1
+        if not isinstance(first := output[0] if isinstance(output, tuple) else output, Tensor):
+            raise TypeError(f"layer= must return a tensor, got a {type(output).__name__}.")
+        return (edit(first), *output[1:]) if isinstance(output, tuple) else edit(first)
+
+    with layer.register_forward_hook(apply_edit):
+        yield
+    if not call_count:
+        raise ValueError(
+            f"layer=, a {type(layer).__name__}, was not called. Choose a module that the model "
+            "calls, and call the uncompiled model inside the `with ...perturb(x, y)` block."
+        )
+
+
+def capture_output(layer: nn.Module, run_model: Callable[[], object]) -> Tensor:
+    """Return the output of `layer` in `run_model()`, without running the later layers."""
+    captured = []
+
+    def capture(output: Tensor) -> Tensor:
+        captured.append(output)
+        raise _LayerReached
+
+    with torch.no_grad(), suppress(_LayerReached), edit_output(layer, capture):
+        run_model()
+    return captured[0]
+
+
+def check_has_no_layer(layer: nn.Module | None) -> None:
+    if layer is not None:
+        raise TypeError(
+            "With layer=, the perturbation is not part of the inputs, so a call cannot return it. "
+            "Run the model inside `with curriculum.perturb(x, y) as inputs:`, or attack.perturb."
+        )
+
+
+@contextmanager
+def perturb_output(layer: nn.Module | None, x: Any, result: Any) -> Iterator[Any]:
+    """Yield the model's inputs. `result` is those, or with `layer`, its output's perturbation."""
+    if layer is None:
+        yield result
+        return
+
+    def add_perturbation(output: Tensor) -> Tensor:
+        if output.shape != result.shape:
+            raise ValueError(
+                f"The perturbation has shape {tuple(result.shape)}, but the output of layer= has "
+                f"{tuple(output.shape)}. In the block, pass the model only the yielded inputs."
+            )
+        return (output + result.to(output.device)).to(output.dtype)
+
+    with edit_output(layer, add_perturbation):
+        yield x
