@@ -66,6 +66,13 @@ class TransformersSource(ModelSource):
             processor = transformers.AutoImageProcessor.from_pretrained(
                 self.name, trust_remote_code=False
             )
+        if options.resize == "square":  # not every processor can crop, so prefer one that does
+            config = _describe_processor(
+                network, options.model_copy(update={"resize": None}), processor
+            )
+            measured = self.build_transform(network, config).input_format
+            if measured.channel_order == "RGB":
+                return _describe_processor(network, measured.to_options())
         return _describe_processor(network, options, processor)
 
     def build_transform(self, network: Any, config: Config) -> LibraryTransform:
@@ -99,7 +106,9 @@ class TransformersSource(ModelSource):
         network.config.id2label = dict(enumerate(class_names))
         network.config.label2id = {name: index for index, name in enumerate(class_names)}
         network.config.problem_type = "single_label_classification"
-        config = model.preprocessing or _describe_processor(network, model.describe_input())
+        config = model.preprocessing or _describe_processor(
+            network, model.input_format.to_options()
+        )
         with self._translate_errors():
             network.save_pretrained(directory)
             _create_processor(config).save_pretrained(directory)

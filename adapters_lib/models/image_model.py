@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from adapters_lib.models.preprocessing import InputFormat
 from adapters_lib.runner.data import ImageTransform
-from adapters_lib.runner.options import ModelInputOptions
 
 # Pillow's grey conversion. They sum to 1, so the worst case within eps is that of one channel.
 _LUMA_WEIGHTS = (0.299, 0.587, 0.114)
@@ -52,11 +51,6 @@ class ImageModel(nn.Module):
         }
         side, size = sides[geometry["resize_mode"]], geometry["resize_size"]
         return f"{self.input_format}, after resizing {side} to {size} px"
-
-    def describe_input(self) -> ModelInputOptions:
-        """Return the options under which a library preprocesses as a model with none does."""
-        mean, std = self.input_format.mean, self.input_format.std
-        return ModelInputOptions(image_size=self.image_size, mean=mean, std=std, resize="square")
 
     def create_example(self) -> Tensor:
         """Return a batch of two black images."""

@@ -6,12 +6,14 @@ library's own transform, and inverting it gives that transform's resizing, exact
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from adapters_lib.runner.options import ModelInputOptions
 from adapters_lib.runner.terminal import summarize_error
 
 _PROBE_COLOUR = 200, 120, 40
@@ -41,6 +43,11 @@ class InputFormat:
                     f"--{name} has {len(values)} values for a model with {self.channels} input "
                     "channels. Pass one value, or one per channel."
                 )
+
+    def to_options(self) -> ModelInputOptions:
+        """Return the options under which a library applies this format to the centre square."""
+        values: Any = {"image_size": self.image_size, "mean": self.mean, "std": self.std}
+        return ModelInputOptions.model_construct(resize="square", **values)
 
     def __str__(self) -> str:
         mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))

@@ -102,7 +102,9 @@ class TimmSource(ModelSource):
     def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
         network: Any = model.network
         network.pretrained_cfg |= _NO_LABELS
-        config = model.preprocessing or self.read_preprocessing(network, model.describe_input())
+        config = model.preprocessing or self.read_preprocessing(
+            network, model.input_format.to_options()
+        )
         labels = {"label_names": class_names}
         save_for_hf(network, directory, labels, safe_serialization=True, data_config=config)
 

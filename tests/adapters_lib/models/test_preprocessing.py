@@ -26,6 +26,7 @@ PROCESSORS = {
     "MobileViT": {"size": {"shortest_edge": 36}, "crop_size": SQUARE},  # in BGR order
     "EfficientNet": {"size": SQUARE, "resample": 0, "rescale_offset": True},  # divides twice
     "Levit": {"size": {"shortest_edge": 32}, "crop_size": SQUARE},
+    "Segformer": {"size": SQUARE},  # cannot crop
     "ViT": {"size": SQUARE, "do_rescale": False},
 }
 TIMM_CONFIGS = [
@@ -133,6 +134,13 @@ def test_images_of_the_requested_size_are_not_cropped(train, tmp_path):
     )
     pixels = adapters_lib.load(run).preprocess(images[0])
     torch.testing.assert_close(pixels, torch.tensor(images[0]).permute(2, 0, 1) / 255)
+
+
+@pytest.mark.parametrize("processor", ["Segformer", "Levit", "MobileViT"])
+def test_square_resizing_keeps_the_processors_normalisation(prepare, tmp_path, processor):
+    model, *_ = prepare(save_transformers_model(tmp_path, processor), resize="square")
+    assert model.transform.measure_geometry()["resize_size"] == 32
+    assert model.input_format == prepare(tmp_path)[0].input_format
 
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])
