@@ -16,8 +16,12 @@ def prefers_channels_last(modules: Iterable[nn.Module], inputs: Tensor) -> bool:
         inputs.is_cpu
         and inputs.ndim == 4
         and inputs.numel() >= _MIN_ELEMENT_COUNT
-        and sum(isinstance(module, nn.Conv2d) for module in modules) >= _MIN_CONVOLUTION_COUNT
+        and is_convolutional(modules)
     )
+
+
+def is_convolutional(modules: Iterable[nn.Module]) -> bool:
+    return sum(isinstance(module, nn.Conv2d) for module in modules) >= _MIN_CONVOLUTION_COUNT
 
 
 def call_channels_last[T](model: nn.Module, call: Callable[[Tensor], T], inputs: Tensor) -> T:

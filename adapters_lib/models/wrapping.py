@@ -16,6 +16,7 @@ from adapters_lib.models.preprocessing import InputFormat
 from adapters_lib.runner import data
 from adapters_lib.runner.options import ModelInputOptions
 from adapters_lib.runner.terminal import summarize_error
+from dac.memory_format import call_channels_last, is_convolutional
 
 _MAX_INFERRED_SIZE = 224
 _SIZE_SAMPLE_COUNT = 32
@@ -113,14 +114,14 @@ def run_example(model: ImageModel) -> torch.Tensor:
 
 def select_memory_format(model: ImageModel) -> None:
     """Feed `model` channels-last batches, on which convolutions are faster, if it takes them."""
-    if sum(isinstance(module, nn.Conv2d) for module in model.modules()) < 2:
-        return  # a transformer has one, for its patches
-    model.channels_last = True
-    try:
+
+    def run_pass(images: torch.Tensor) -> None:
+        model.channels_last = not images.is_contiguous()
+        model(images.requires_grad_()).sum().backward()
+
+    if is_convolutional(model.modules()):
         with torch.enable_grad(), dac.frozen(model):
-            model(model.create_example().requires_grad_()).sum().backward()
-    except RuntimeError:  # such as from a `view` that flattens the feature map
-        model.channels_last = False
+            call_channels_last(model, run_pass, model.create_example())
 
 
 def _check_patch_size(network: nn.Module, image_size: int) -> None:
