@@ -14,6 +14,9 @@ def train_classifier(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -65,6 +68,10 @@ def train_classifier(
         preset: Default values that the other options override. By default the preset for the
             device.
         config: A TOML file of these options. Flags override it.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
         device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         class_names: A text file of readable names: one per line, or as `directory,name` rows.
@@ -121,6 +128,9 @@ def train_classifier(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -169,6 +179,9 @@ def train_clip(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -220,6 +233,10 @@ def train_clip(
         preset: Default values that the other options override. By default the preset for the
             device.
         config: A TOML file of these options. Flags override it.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
         device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         class_names: A text file of readable names: one per line, or as `directory,name` rows.
@@ -277,6 +294,9 @@ def train_clip(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -328,6 +348,9 @@ def train_d3(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -382,6 +405,10 @@ def train_d3(
         preset: Default values that the other options override. By default the preset for the
             device.
         config: A TOML file of these options. Flags override it.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
         device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         class_names: A text file of readable names: one per line, or as `directory,name` rows.
@@ -445,6 +472,9 @@ def train_d3(
     out: str | Path | None = ...,
     preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
     config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     class_names: str | Path | Sequence[str] | None = ...,
@@ -496,6 +526,9 @@ def recalibrate(
     run: StrPath | Run,
     *,
     weights: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     data: Any = ...,
@@ -515,6 +548,10 @@ def recalibrate(
 
     Args:
         weights: The current path of the pretrained weights, if they have moved since training.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
         device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         data: Required. Clean images that the run has not trained on: class directories, .npz or
@@ -557,6 +594,9 @@ def evaluate(
     weights: str | Path | None = ...,
     class_names: str | Path | Sequence[str] | None = ...,
     prompt: str | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
     device: str = ...,
     precision: Literal['auto', 'fp32', 'bf16'] = ...,
     image_size: int | None = ...,
@@ -583,6 +623,10 @@ def evaluate(
         class_names: Names, or a text file of them: other classes for a CLIP run, or the outputs of
             --model.
         prompt: The text for each class of a CLIP run, with {} for its name. By default the run's.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
         device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
         precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
         image_size: The side of the square images that --model takes. By default its config's, or

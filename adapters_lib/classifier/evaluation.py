@@ -1,6 +1,5 @@
 """`dac evaluate --model`: preparing a model that dac did not train."""
 
-from collections import Counter
 from typing import Any
 
 lazy from timm.data import ImageNetInfo
@@ -10,7 +9,6 @@ from adapters_lib.classifier.model import ImageClassifier
 from adapters_lib.models import wrapping
 from adapters_lib.models.checkpoints import Checkpoint
 from adapters_lib.runner import data, hardware, training
-from adapters_lib.runner.data.class_names import normalize_name
 from adapters_lib.runner.options import EvaluateOptions
 
 _IMAGENET_CLASS_COUNT = 1000
@@ -24,7 +22,8 @@ def prepare_model(
         raise ValueError("Pass a run directory, or --model and --data.")
     if options.save or options.prompt:
         raise ValueError("--save and --prompt require a run directory.")
-    source, classes = models.find_source(passed_model), data.read_classes(options.data)
+    source, content = models.find_source(passed_model), data.read_source(options.data, options)
+    classes = content.classes
     checkpoint = Checkpoint(options.weights) if options.weights else None
     options, notes = (
         wrapping.apply_notes(options, checkpoint),
@@ -38,16 +37,14 @@ def prepare_model(
         network = source.create_network(class_count, options.image_size, pretrained=not checkpoint)
     if keeps_head:
         names = names or source.read_class_names(network)
-    aliases = _list_aliases(names) if names else [classes]
-    known = {normalize_name(name) for spellings in aliases for name in spellings}
-    if unknown := [name for name in classes if normalize_name(name) not in known]:
+    if not names and not content.has_class_order and data.depends_on_sorting(classes):
         raise ValueError(
-            f"{source.name} has no output named {data.format_names(unknown)}; it has "
-            f"{data.format_names(aliases[0])}. Name the data's classes after its outputs, or pass "
-            "a name for each output, in order, as --class-names."
+            f"{source.name} does not name its outputs, and the order of the classes "
+            f"{data.format_names(classes)} is ambiguous: libraries sort digits and capitals "
+            "differently. Pass the name of each output, in order, as --class-names."
         )
-    split = data.load_with_classes(options.data, aliases, exclude_overlap=True)
     names = names or classes
+    split = data.load_with_classes(options.data, _list_aliases(names), options)
     model_input = wrapping.resolve_input(source, network, options, split)
     remedy = "Pass the name of each output, in order, as --class-names"
     model = ImageClassifier.from_source(source, network, model_input, names, remedy)
@@ -60,8 +57,6 @@ def prepare_model(
 def _list_aliases(names: list[str]) -> list[list[str]]:
     """Return `names`, and other spellings that a dataset may use for the same outputs."""
     first_synonyms = [name.partition(",")[0] for name in names]
-    counts = Counter(first_synonyms)
-    aliases = [[name if counts[name] == 1 else "" for name in first_synonyms]]
-    if len(names) == _IMAGENET_CLASS_COUNT and first_synonyms[0] == "tench":
-        aliases.append(ImageNetInfo().label_names())  # WordNet ids, such as n01440764
-    return [names, *aliases]
+    is_imagenet = len(names) == _IMAGENET_CLASS_COUNT and first_synonyms[0] == "tench"
+    wordnet_ids = ImageNetInfo().label_names() if is_imagenet else []  # such as n01440764
+    return [names, first_synonyms, wordnet_ids]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import dac
-from adapters_lib.clip_lora import serialization
+from adapters_lib.clip_lora import new_classes, serialization
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.models import lora
@@ -23,7 +23,7 @@ def train_clip(options: ClipConfig) -> storage.Run:
     config, context = session.config, session.context
     dac.Threat(config.eps)  # validates eps before the data is read
     dataset, class_names = session.dataset, session.class_names
-    data.warn_on_numeric_names(class_names)
+    new_classes.warn_on_numeric_names(class_names)
     is_zero_shot = config.method == "zero-shot"
     train_split, unused_split = dataset.sample_few_shot(
         0 if is_zero_shot else config.shots, config.seed

@@ -18,6 +18,7 @@ from adapters_lib.runner.options import (
     RunOptions,
     Source,
     Suite,
+    TableOptions,
     UnitInterval,
     require_choice,
     require_positive,
@@ -198,7 +199,7 @@ class D3Config(DetectionOptions, RecipeOptions):
         return self
 
 
-class _RecalibrateInputs(HardwareOptions, RunOptions):
+class _RecalibrateInputs(HardwareOptions, TableOptions, RunOptions):
     data: Source
     """Clean images that the run has not trained on: class directories, .npz or unlabelled."""
     out: Path

@@ -18,7 +18,7 @@ def recalibrate_run(options: RecalibrateOptions) -> storage.Run:
     directory = options.out.expanduser()
     if (directory / "metrics.json").exists():
         raise ValueError(f"{directory} already holds a finished run. Use a new --out.")
-    split, labelled = _load_calibration_split(source, config, options.data)
+    split, labelled = _load_calibration_split(source, config, options)
     calibration.check_calibration_size(len(split), config.rejected)
     if labelled:
         system = serialization.load_uncalibrated_system(source, config, None)
@@ -74,19 +74,18 @@ def _merge_config(source: storage.Run, options: RecalibrateOptions) -> tuple[D3C
 
 
 def _load_calibration_split(
-    run: storage.Run, config: D3Config, source: str
+    run: storage.Run, config: D3Config, options: RecalibrateOptions
 ) -> tuple[data.Split, bool]:
     """Return (split, labelled)."""
-    manifest, path = run.manifest, Path(source).expanduser()
-    if path.is_dir() and data.is_unlabelled(path):
-        return data.exclude_seen_images(
-            data.load_unlabelled([path], manifest.white_levels), run, _EXCLUDED_USES
-        ), False
-    dataset = data.try_load_dataset(source)
-    if dataset and dataset.train.compute_fingerprint() == manifest.data_fingerprint:
-        return calibration.split_calibration(dataset, config)[0], True
-    name_lists = manifest.classes, manifest.class_names
-    split = data.load_with_classes(
-        source, name_lists, ("val", "train", "test"), manifest.white_levels
+    if data.is_unlabelled(path := Path(options.data).expanduser()):
+        split = data.load_unlabelled([path], run.manifest.white_levels)
+        return data.exclude_seen_images(split, run, _EXCLUDED_USES), False
+    split = data.load_unseen(
+        run,
+        options.data,
+        options,
+        select_own=lambda dataset: calibration.split_calibration(dataset, config)[0],
+        split_order=("val", "train", "test"),
+        uses=_EXCLUDED_USES,
     )
-    return data.exclude_seen_images(split, run, _EXCLUDED_USES), True
+    return split, True

@@ -136,26 +136,18 @@ def _prepare_run(options: EvaluateOptions, trained: Run, recipe: Recipe) -> _Sub
         details["class_names"] = run.manifest.class_names
     if options.save and ("class_names" in details or options.prompt):
         raise ValueError("--save requires the run's own classes and prompt. Use --json instead.")
-    split, baselines = _load_test_split(run, options.data), {}
+    split, baselines = _load_test_split(run, options), {}
     if recipe.load_zero_shot and config["method"] != "zero-shot":
         baselines["zero_shot"] = recipe.load_zero_shot(run, options.weights)
     return _Subject(recipe, recipe.load(run, options.weights), split, details, run, baselines)
 
 
-def _load_test_split(run: Run, source: str | None) -> data.Split:
-    manifest, run_source = run.manifest, run.manifest.config["data"]
+def _load_test_split(run: Run, options: EvaluateOptions) -> data.Split:
     try:
-        dataset = data.try_load_dataset(source) if source else data.load_dataset(run_source)
+        return data.load_unseen(run, options.data or run.manifest.config["data"], options)
     except data.DataError as error:
-        raise data.DataError(f"{error} If the run's data has moved, pass --data.") from error
-    if dataset and dataset.train.compute_fingerprint() == manifest.data_fingerprint:
-        return dataset.test
-    split = data.load_with_classes(
-        source or run_source,
-        (manifest.classes, manifest.class_names),
-        white_levels=manifest.white_levels,
-    )
-    return data.exclude_seen_images(split, run, ("trained", "calibrated", "validated"))
+        remedy = "" if options.data else " If the run's data has moved, pass --data."
+        raise data.DataError(f"{error}{remedy}") from error
 
 
 def _list_sources(split: data.Split) -> list[str]:

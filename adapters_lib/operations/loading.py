@@ -27,16 +27,16 @@ def load_model(options: LoadOptions, passed_model: Any) -> Classifier:
 
 def select_classes(run: Run, options: LoadOptions) -> Run:
     """Return `run` with the classes and the prompt that `options` ask for."""
-    if not get_recipe(run).load_zero_shot:
+    if not (replace_classes := get_recipe(run).replace_classes):
         if options.class_names or options.prompt:
             raise ValueError(
                 f"--class-names and --prompt require a CLIP run. {run.folder} has fixed classes."
             )
         return run
-    data_classes = None
-    if isinstance(options, EvaluateOptions):
-        data_classes = data.read_classes(options.data) if options.data else run.manifest.classes
-    return data.replace_classes(run, options.class_names, options.prompt, data_classes)
+    classes = run.manifest.classes if isinstance(options, EvaluateOptions) else None
+    if isinstance(options, EvaluateOptions) and options.data:
+        classes = data.read_classes(options.data, data.inherit_columns(run, options.data, options))
+    return cast(Run, replace_classes(run, options.class_names, options.prompt, classes))
 
 
 def _check_images(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ def predict_with_run(options: PredictOptions, passed_model: Any, images: Any) ->
     items, white_levels = list(_iter_images(images)), Run.open(options.run).manifest.white_levels
     context = hardware.ExecutionContext.from_options(options)
     if paths := [item for item in items if isinstance(item, Path)]:
-        files = data.load_unlabelled(paths, white_levels).images  # fails before the model loads
+        files = data.load_unlabelled(paths, white_levels, 1).images  # fails before the model loads
         assert isinstance(files, data.ImageFiles)
         white_levels = files.white_levels
     model = load_model(options, passed_model).to(context.device)

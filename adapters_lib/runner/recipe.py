@@ -66,8 +66,9 @@ class Recipe:
         evaluate: `(model, loader, eps, suite, attack names, norm) -> JSON-compatible metrics`.
         predict: `(model, images) -> one dict per image`.
         get_transform: `(model) -> the resizing that its images need`.
-        load_zero_shot: As `load`, for the model before training. A recipe that has one reads its
-            classes and prompt from the manifest, so that `--class-names` can replace them.
+        load_zero_shot: As `load`, for the model before training.
+        replace_classes: `(run, --class-names, --prompt, the data's classes) -> run` whose manifest
+            has those classes, for a model that is not limited to the ones that it was trained on.
         bind_model: `(the user's model) -> load`, for runs that open only with `--model`.
         has_command_prefix: Whether its command is `dac KIND train` or plain `dac train`.
         extra_commands: Further `dac KIND NAME` commands, by name.
@@ -84,6 +85,7 @@ class Recipe:
     predict: PredictFunction = lambda model, x: training.predict_labels(model(x), model.class_names)
     get_transform: TransformFunction = lambda model: data.ImageTransform(model.image_size)
     load_zero_shot: LoadFunction | None = None
+    replace_classes: Callable[..., Any] | None = None
     bind_model: BindFunction | None = None
     has_command_prefix: bool = True
     extra_commands: Mapping[str, Command[Any]] = frozendict()

@@ -1,28 +1,32 @@
 """Labelled images from directories, tables, arrays, split files and named datasets."""
 
-from adapters_lib.runner.data.class_names import format_names, read_class_names
+from adapters_lib.runner.data.class_names import (
+    depends_on_sorting,
+    find_outputs,
+    format_names,
+    pair_names,
+    read_class_names,
+    read_given_names,
+)
 from adapters_lib.runner.data.dataset_objects import import_dataset
 from adapters_lib.runner.data.directories import is_unlabelled
 from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import DataError, ImageFiles
-from adapters_lib.runner.data.leakage import exclude_seen_images
-from adapters_lib.runner.data.new_classes import (
-    read_given_names,
-    replace_classes,
-    warn_on_numeric_names,
-)
 from adapters_lib.runner.data.prefetch import Batch, LoadFunction, prefetch_batches
 from adapters_lib.runner.data.preprocessing import ImageInput, Preprocessor
 from adapters_lib.runner.data.sources import (
     Dataset,
     check_test_images,
+    exclude_seen_images,
     hold_out_test_split,
+    inherit_columns,
     load_dataset,
     load_unlabelled,
+    load_unseen,
     load_with_classes,
     read_classes,
+    read_source,
     resolve_source,
-    try_load_dataset,
 )
 from adapters_lib.runner.data.split import Split
 from adapters_lib.runner.data.symmetry import is_flip_safe, is_trivial_augment_safe
@@ -40,23 +44,26 @@ __all__ = [
     "Preprocessor",
     "Split",
     "check_test_images",
+    "depends_on_sorting",
     "draw_seeds",
     "exclude_seen_images",
+    "find_outputs",
     "format_names",
     "hold_out_test_split",
     "import_dataset",
+    "inherit_columns",
     "is_flip_safe",
     "is_trivial_augment_safe",
     "is_unlabelled",
     "load_dataset",
     "load_unlabelled",
+    "load_unseen",
     "load_with_classes",
+    "pair_names",
     "prefetch_batches",
     "read_class_names",
     "read_classes",
     "read_given_names",
-    "replace_classes",
+    "read_source",
     "resolve_source",
-    "try_load_dataset",
-    "warn_on_numeric_names",
 ]

@@ -1,16 +1,14 @@
 """Copying a torch or Hugging Face dataset to a directory that a run can name as its data."""
 
 import hashlib
-import operator
-import shutil
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
 from pathlib import Path
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -21,10 +19,11 @@ from adapters_lib.runner.data.image_files import DataError
 from adapters_lib.runner.data.preprocessing import read_raw_image
 from dac.evaluation.progress import StageProgress, show_progress
 
-_IMAGE_KEYS = ("image", "img", "pixel_values")
-_LABEL_KEYS = ("label", "labels", "fine_label", "target", "class")
-
-type _Row = tuple[str, int | str]  # file name, label
+# By the type of a Hugging Face feature.
+_USUAL_KEYS = frozendict(
+    Image=("image", "img", "pixel_values"),
+    ClassLabel=("label", "labels", "fine_label", "target", "class"),
+)
 
 
 def import_dataset(source: Any, default_names: Sequence[str] = ()) -> Path:
@@ -35,24 +34,20 @@ def import_dataset(source: Any, default_names: Sequence[str] = ()) -> Path:
     """
     root = files.get_cache_directory() / "imported"
     root.mkdir(parents=True, exist_ok=True)
-    temporary_directory = Path(mkdtemp(".partial", dir=root))
-    try:
-        splits = _parse_splits(source)
-        with dac.fork_rng(torch.device("cpu"), seed=0):  # for random transforms
-            rows = {name: _write_images(part, temporary_directory) for name, part in splits.items()}
+    splits = _parse_splits(source)
+    # The seed fixes random transforms.
+    with (
+        TemporaryDirectory(".partial", dir=root) as parent,
+        dac.fork_rng(torch.device("cpu"), seed=0),
+    ):
+        (copy := Path(parent, "copy")).mkdir()
+        rows = {name: [*_write_images(part, copy)] for name, part in splits.items()}
         names = next(filter(None, map(_find_class_names, splits.values())), [])
-        split_file = temporary_directory / "split_zhou_dataset.json"
+        split_file = copy / "split_zhou_dataset.json"
         files.write_json(split_file, _name_labels(rows, names, default_names))
         directory = root / f"dataset-{hashlib.sha256(split_file.read_bytes()).hexdigest()[:12]}"
-        temporary_directory.chmod(root.stat().st_mode)
-        try:
-            temporary_directory.rename(directory)
-        except OSError:
-            if not (directory / split_file.name).exists():
-                raise
-        return directory
-    finally:
-        shutil.rmtree(temporary_directory, ignore_errors=True)
+        with FileLock(root / ".lock"):  # other processes may import the same data
+            return directory if directory.exists() else copy.rename(directory)
 
 
 def _parse_splits(source: Any) -> dict[str, Any]:
@@ -68,49 +63,43 @@ def _parse_splits(source: Any) -> dict[str, Any]:
     return splits
 
 
-def _iter_samples(dataset: Any) -> Iterator[tuple[Any, Any]]:
-    is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-    for item in map(dataset.__getitem__, range(len(dataset))) if is_indexed else dataset:
-        if isinstance(item, Mapping):
-            features = getattr(dataset, "features", None) or {}
-            image_key = _find_key(item, features, "Image", _IMAGE_KEYS)
-            yield item[image_key], item[_find_key(item, features, "ClassLabel", _LABEL_KEYS)]
-        elif isinstance(item, tuple | list) and len(item) >= 2:
-            yield item[0], item[1]
-        else:
-            raise DataError(f"data yields {type(item).__name__}, expected (image, label) pairs.")
-
-
-def _find_key(item: Mapping[str, Any], features: Any, kind: str, usual_keys: Sequence[str]) -> str:
-    keys = [key for key in usual_keys if key in item][:1]
+def _find_key(item: Mapping[str, Any], features: Any, kind: str) -> str:
+    keys = [key for key in _USUAL_KEYS[kind] if key in item][:1]
     keys = keys or [key for key in features if type(features[key]).__name__ == kind]
     if len(keys) != 1:
-        raise DataError(f"data has the columns {list(item)}. Rename one to {usual_keys[0]!r}.")
+        raise DataError(
+            f"data has the columns {list(item)}. Rename one to {_USUAL_KEYS[kind][0]!r}."
+        )
     return keys[0]
 
 
-def _write_images(dataset: Any, directory: Path) -> list[_Row]:
-    rows: list[_Row] = []
-    total = len(dataset) if isinstance(dataset, Sized) else None
+def _write_images(dataset: Any, directory: Path) -> Iterator[tuple[str, int | str]]:
+    """Yield the (file name, label) of each labelled image."""
+    is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    total, features = len(dataset) if is_indexed else None, getattr(dataset, "features", None) or {}
     with show_progress(StageProgress("Copying the dataset", total, "images")) as progress:
-        for image, value in _iter_samples(dataset):
-            if (label := _parse_label(value)) is not None:
-                rows.append((_write_image(image, directory), label))
+        for item in map(dataset.__getitem__, range(total)) if total else dataset:
+            if isinstance(item, Mapping):
+                item = [item[_find_key(item, features, kind)] for kind in _USUAL_KEYS]
+            if not isinstance(item, tuple | list) or len(item) < 2:
+                raise DataError(
+                    f"data yields {type(item).__name__}, expected (image, label) pairs."
+                )
+            if (label := _parse_label(item[1])) is not None:
+                yield _write_image(item[0], directory), label
             progress.completed += 1
-    return rows
 
 
 def _parse_label(value: Any) -> int | str | None:
     """Return None for an unlabelled image, which Hugging Face's test splits mark with -1."""
+    value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
     if value is None or isinstance(value, str):
         return value
-    value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-    with suppress(TypeError):
-        label = operator.index(int(value) if isinstance(value, float) and value % 1 == 0 else value)
-        return label if label >= 0 else None
-    raise DataError(
-        f"data has the label {value!r:.60}, expected one class index or name per image."
-    )
+    if not isinstance(value, int | float) or value % 1:
+        raise DataError(
+            f"data has the label {value!r:.60}, expected one class index or name per image."
+        )
+    return int(value) if value >= 0 else None
 
 
 def _write_image(value: Any, directory: Path) -> str:
@@ -119,11 +108,10 @@ def _write_image(value: Any, directory: Path) -> str:
     raw = read_raw_image(np.asarray(value) if isinstance(value, list) else value)
     # A TIFF keeps the samples of over 8 bits, which are scaled once for the whole dataset.
     is_deep = raw.samples is not None and raw.samples.ndim == 2
-    image = Image.fromarray(raw.samples) if is_deep else raw.to_rgb()
+    image = Image.fromarray(raw.samples if is_deep else np.asarray(raw.to_rgb()))  # no metadata
     digest = hashlib.sha256(f"{image.size}{image.mode}".encode() + image.tobytes()).hexdigest()
-    name = f"{digest[:24]}.{'tif' if is_deep else 'png'}"
-    Image.frombytes(image.mode, image.size, image.tobytes()).save(
-        directory / name, compress_level=1
+    image.save(
+        directory / (name := f"{digest[:24]}.{'tif' if is_deep else 'png'}"), compress_level=1
     )
     return name
 
@@ -131,7 +119,7 @@ def _write_image(value: Any, directory: Path) -> str:
 def _find_class_names(dataset: Any) -> list[str]:
     while dataset is not None:  # through subsets and concatenations
         if isinstance(features := getattr(dataset, "features", None), Mapping):
-            label = features[_find_key(features, features, "ClassLabel", _LABEL_KEYS)]
+            label = features[_find_key(features, features, "ClassLabel")]
             return list(getattr(label, "names", ()))
         if (names := getattr(dataset, "classes", None)) is not None:
             return [*map(str, names)]
@@ -140,7 +128,9 @@ def _find_class_names(dataset: Any) -> list[str]:
 
 
 def _name_labels(
-    rows: Mapping[str, list[_Row]], names: Sequence[str], default_names: Sequence[str]
+    rows: Mapping[str, list[tuple[str, int | str]]],
+    names: Sequence[str],
+    default_names: Sequence[str],
 ) -> dict[str, list[tuple[str, int, str]]]:
     """Return the content of a CoOp split file."""
     labels = sorted({y for part in rows.values() for _, y in part}, key=lambda y: (str(type(y)), y))

@@ -2,98 +2,61 @@
 
 import unicodedata
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 
+from adapters_lib.runner.data import label_tables
 from adapters_lib.runner.data.discovery import (
     SPLIT_ALIASES,
     find_images,
-    get_natural_sort_key,
     infer_split,
     list_subdirectories,
 )
-from adapters_lib.runner.data.image_files import DataError, ImageFiles
-from adapters_lib.runner.data.label_tables import (
-    Listing,
-    NotLabelTableError,
-    find_tables,
-    read_tables,
-)
-from adapters_lib.runner.data.split import SourceData, Split
+from adapters_lib.runner.data.image_files import DataError
+from adapters_lib.runner.data.image_index import ImageIndex
+from adapters_lib.runner.data.split import Entry, SourceData
 from adapters_lib.runner.files import read_json
+from adapters_lib.runner.options import TableOptions
 
 
-def read_directory(root: Path) -> SourceData:
+def read_directory(root: Path, options: TableOptions) -> SourceData:
     if split_files := sorted(root.glob("split_zhou_*.json")):
         return read_coop(split_files[0])
-    directories = list_subdirectories(root)
+    directories, tables = list_subdirectories(root), label_tables.find_tables(root)
     if (
         len(directories) == 1
         and directories[0].name.lower() not in SPLIT_ALIASES
         and _contains_splits(directories[0])
-        and not any(table.parent == root for table in find_tables(root))
+        and not any(table.parent == root for table in tables)
     ):
-        return read_directory(directories[0])  # the top-level directory of an archive
-    if not (tables := find_tables(root)):
-        return build_from_listings(_list_class_directories(root))
+        return read_directory(directories[0], options)  # the top-level directory of an archive
+    listed, errors = _list_class_directories(root)
+    if errors and not tables:
+        raise DataError(errors[0])
+    if not tables:
+        return SourceData.from_entries(listed)
+    # A split's only subdirectory, such as val/images, is not a class.
+    names_by_split = [{e.label for e in listed if e.split == s} for s in {e.split for e in listed}]
+    classes = {*names for names in names_by_split if len(names) > 1}
     try:
-        listings = _list_class_directories(root)
-    except DataError as layout_error:
-        try:
-            return build_from_listings(read_tables(root, tables))
-        except NotLabelTableError as error:
-            raise DataError(f"{layout_error}. {error}") from None
-    has_classes = len({name for listing in listings.values() for _, name in listing}) > 1
-    if has_classes and not any(_overrides_directories(root, table, listings) for table in tables):
-        return build_from_listings(listings)
-    return build_from_listings(read_tables(root, tables))
-
-
-def _overrides_directories(root: Path, table: Path, listings: Mapping[str, Listing]) -> bool:
-    """Whether `table` adds splits, or is a metadata file with other classes than the directories.
-
-    Any other table with other classes is ambiguous: it may hold a model's predictions.
-    """
-    try:
-        with warnings.catch_warnings(action="ignore"):  # it may list only some of the images
-            table_listings = read_tables(root, [table])
-    except NotLabelTableError:
-        return False
+        entries, readings = label_tables.read_tables(index := ImageIndex(root), tables, options)
     except DataError as error:
-        warnings.warn(f"The directories are the classes; a table is unused: {error}.", stacklevel=2)
-        return False
-    directories = {path: name for listing in listings.values() for path, name in listing}
-    pairs = {(directories.get(p), label) for rows in table_listings.values() for p, label in rows}
-    if all(len(set(column)) == len(pairs) for column in zip(*pairs, strict=True)):
-        return not set(table_listings) <= set(listings)
-    if table.stem != "metadata":
-        raise DataError(
-            f"its directories and {table.name} give different classes. Pass the table as --data "
-            "to use its labels, or move it out to use the directories"
-        )
-    return True
-
-
-def _list_class_directories(root: Path) -> dict[str, Listing]:
-    directories = list_subdirectories(root)
-    if not _contains_splits(root):
-        _check_not_splits(directories)
-        return {"train": _list_labelled_images(root)}
-    splits: dict[str, Path] = {}
-    for directory in directories:
-        split = SPLIT_ALIASES.get(directory.name.lower())
-        if not split and any(map(find_images, list_subdirectories(directory))):
+        is_label_table = not isinstance(error, label_tables.NotLabelTableError)
+        if errors or not classes or options.has_columns():
             raise DataError(
-                f"{directory.name} is next to the splits but is not one. Name the splits train, "
-                "val and test, and move anything else out; or if train is a class, flatten it"
+                f"{errors[0]}. {error}" if errors and not is_label_table else error
+            ) from None
+        if is_label_table:
+            warnings.warn(
+                f"The directories are the classes; a table is unused: {error}.", stacklevel=2
             )
-        if split and splits.setdefault(split, directory) != directory:
-            raise DataError(f"it has both {splits[split].name} and {directory.name}. Keep one")
-    return {split: _list_labelled_images(directory) for split, directory in splits.items()}
+        return SourceData.from_entries(listed)
+    prefers_tables = bool(errors or options.label_column) or tables[0].stem == "metadata"
+    entries = _add_directories(entries, [e for e in listed if e.label in classes], prefers_tables)
+    return label_tables.merge_entries(index, entries, readings)
 
 
 def is_unlabelled(root: Path) -> bool:
-    return not list_subdirectories(root) and not find_tables(root)
+    return root.is_dir() and not list_subdirectories(root) and not label_tables.find_tables(root)
 
 
 def read_coop(path: Path) -> SourceData:
@@ -107,67 +70,84 @@ def read_coop(path: Path) -> SourceData:
             'it is not a CoOp split file, whose "train" lists [image, label, class name] rows'
         ) from None
     candidates = [path.parent, *path.parent.glob("*/"), *path.parent.glob("*/*/")]
-    if not (
-        roots := [directory for directory in candidates if (directory / first_image).is_file()]
-    ):
+    if not (roots := [root for root in candidates if (root / first_image).is_file()]):
         raise DataError(f"{first_image} is not under {path.parent}. Put the image directory there")
     ordered = sorted({(y, name) for split in rows.values() for _, y, name in split})
-    listings = {
-        s: [(roots[0] / f, n) for f, _, n in rows[s]] for s in SPLIT_ALIASES.values() if rows.get(s)
-    }
-    return build_from_listings(listings, [name for _, name in ordered])
+    entries = [Entry(roots[0] / file, name, s) for s in rows for file, _, name in rows[s]]
+    return SourceData.from_entries(entries, [name for _, name in ordered])
 
 
-def build_from_listings(
-    listings: Mapping[str, Listing], classes: list[str] | None = None
-) -> SourceData:
-    names = {name for listing in listings.values() for _, name in listing}
-    classes = classes or sorted(names, key=get_natural_sort_key)
-    label_by_name = {name: label for label, name in enumerate(classes)}
-    splits = {
-        split: Split.from_images(
-            ImageFiles([path for path, _ in listing]), [label_by_name[n] for _, n in listing]
-        )
-        for split, listing in listings.items()
-    }
-    return SourceData(classes, splits)
-
-
-def _list_labelled_images(root: Path) -> Listing:
-    listing = []
-    for directory in list_subdirectories(root):
-        if not (images := find_images(directory)):
-            raise DataError(
-                f"the class directory {directory} has no images. Add some, or remove it"
-            )
-        # macOS stores accents as separate characters.
-        listing += [(image, unicodedata.normalize("NFC", directory.name)) for image in images]
-    if not listing:
+def _add_directories(rows: list[Entry], listed: list[Entry], prefers_tables: bool) -> list[Entry]:
+    """Combine the `rows` of tables with the images `listed` in class directories."""
+    by_path = {entry.path: entry for entry in listed}
+    shared = [row for row in rows if row.label and row.path in by_path]
+    pairs = {(row.label, by_path[row.path].label) for row in shared}
+    is_conflict = any(len(set(column)) < len(pairs) for column in zip(*pairs, strict=True))
+    if is_conflict and not prefers_tables:  # the table may hold a model's predictions
         raise DataError(
-            f"{root} has no class directories. Put each class's images in one, or add a "
-            "CSV table of file names and labels"
+            f"its directories and {shared[0].location.rpartition(',')[0]} give different classes. "
+            "Pass --label-column to use the table, or move it out to use the directories"
         )
-    return listing
+    new_splits = {row.split for row in shared if not by_path[row.path].split}
+    if (
+        is_conflict
+        or {"train"} < new_splits - {None}
+        or (prefers_tables and len(shared) >= len(listed))
+    ):
+        return rows
+    names, assigned = dict(pairs), {row.path for row in rows if row.split}
+    return [
+        *(entry._replace(split=None) if entry.path in assigned else entry for entry in listed),
+        *(row._replace(label=names.get(row.label, row.label)) for row in rows),
+    ]
 
 
-def _check_not_splits(directories: list[Path]) -> None:
-    child_name_sets = {
-        frozenset(part.name for part in list_subdirectories(directory)) for directory in directories
-    }
-    has_split_name = any(
-        word in directory.name.lower() for directory in directories for word in ("train", "test")
-    )
-    if has_split_name and len(child_name_sets) == 1 and len(child_name_sets.pop()) > 1:
-        names = " and ".join(directory.name for directory in directories[:3])
-        raise DataError(f"{names} look like splits, not classes. Name them train, val and test")
+def _list_class_directories(root: Path) -> tuple[list[Entry], list[str]]:
+    """Return the images in class directories, and the errors in that layout."""
+    has_splits, directories = _contains_splits(root), list_subdirectories(root)
+    if not has_splits and (error := _describe_unnamed_splits(directories)):
+        return [], [error]
+    entries: list[Entry] = []
+    errors = []
+    for directory in directories if has_splits else [root]:
+        split = SPLIT_ALIASES.get(directory.name.lower()) if has_splits else None
+        images = {path: find_images(path) for path in list_subdirectories(directory)}
+        if has_splits and not split:
+            errors += [
+                f"{directory.name} is next to the splits but is not one. Name the splits train, "
+                "val and test, and move anything else out; or if train is a class, flatten it"
+            ] * any(images.values())
+            continue
+        if any(entry.split == split for entry in entries):
+            errors.append(f"{directory.name} is its second {split} directory. Keep one")
+        if not images:
+            errors.append(
+                f"{directory} has no class directories. Put each class's images in one, or add a "
+                "CSV table of file names and labels"
+            )
+        for path, files in images.items():
+            if not files:
+                errors.append(f"the class directory {path} has no images. Add some, or remove it")
+            # macOS stores accents as separate characters.
+            entries += [Entry(f, unicodedata.normalize("NFC", path.name), split) for f in files]
+    return entries, errors
+
+
+def _describe_unnamed_splits(directories: list[Path]) -> str | None:
+    """Return an error message if `directories`, which would be classes, are evidently splits."""
+    children = {frozenset(p.name for p in list_subdirectories(d)) for d in directories}
+    names = " and ".join(directory.name for directory in directories[:3])
+    has_split_name = any(word in d.name.lower() for d in directories for word in ("train", "test"))
+    if has_split_name and len(children) == 1 and len(children.pop()) > 1:
+        return f"{names} look like splits, not classes. Name them train, val and test"
     exact_splits = {SPLIT_ALIASES.get(directory.name.lower()) for directory in directories}
     splits = {infer_split(directory.name) for directory in directories}
     if len(exact_splits - {None}) > 1 or (len(splits) > 1 and None not in splits):
-        names = " and ".join(d.name for d in directories if infer_split(d.name))
-        raise DataError(
+        return (
             f"{names} hold images with no labels. Put each class in a directory within them, or "
             "add a CSV table of file names and labels"
         )
+    return None
 
 
 def _contains_splits(root: Path) -> bool:

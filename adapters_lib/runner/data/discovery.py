@@ -1,4 +1,4 @@
-"""Finding image files in a directory tree."""
+"""Finding image files and splits in a directory tree."""
 
 import os
 import re
@@ -44,9 +44,10 @@ def get_natural_sort_key(name: str) -> tuple[list[Any], str]:
 
 
 def infer_split(name: str) -> str | None:
-    """Return the one split that a name such as `train_images` or `testLabels` mentions."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    splits = {SPLIT_ALIASES[word.lower()] for word in words if word.lower() in SPLIT_ALIASES}
+    """Return the one split that a name such as `train_images`, `valLabels` or `testset` has."""
+    words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
+    stems = (re.sub(r"(data|set|split|label|image|img|list|file)s?", "", word) for word in words)
+    splits = {SPLIT_ALIASES[stem] for stem in stems if stem in SPLIT_ALIASES}
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -55,10 +56,9 @@ def _is_data_directory(path: Path) -> bool:
 
 
 def _links_to_ancestor(path: Path) -> bool:
-    if not (path.is_symlink() or path.is_junction()):
-        return False
-    target = path.resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in path.absolute().parents)
+    return (path.is_symlink() or path.is_junction()) and any(
+        parent.resolve().is_relative_to(path.resolve()) for parent in path.absolute().parents
+    )
 
 
 def _holds_only_runs(directory: Path) -> bool:
@@ -66,12 +66,7 @@ def _holds_only_runs(directory: Path) -> bool:
     manifest = directory / "run.json"
     if manifest.is_file() and b'"format_version"' in manifest.read_bytes():
         return True
-    has_run = False
-    for path in directory.iterdir():
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            return False
-        if path.name[0] != "." and path.is_dir() and not _links_to_ancestor(path):
-            has_run = _holds_only_runs(path)
-            if not has_run:
-                break
-    return has_run
+    if any(path.suffix.lower() in IMAGE_SUFFIXES for path in directory.iterdir()):
+        return False
+    children = [path for path in directory.glob("[!.]*/") if not _links_to_ancestor(path)]
+    return bool(children) and all(map(_holds_only_runs, children))

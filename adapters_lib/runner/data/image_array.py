@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from adapters_lib.runner.data.cache import ImageCache
-from adapters_lib.runner.data.duplicates import compute_pixel_digest
+from adapters_lib.runner.data.fingerprints import compute_fingerprints
+
+_CHUNK_SIZE = 2**20  # values, which bounds the memory of a conversion
 
 
 @dataclass(frozen=True)
 class ImageArray:
-    """An N x C x H x W array, possibly memory-mapped, with pixels from 0 to `max_value`."""
+    """An N x C x H x W array with pixels from 0 to `max_value`."""
 
     array: Any
     max_value: float = 1
@@ -25,23 +26,22 @@ class ImageArray:
     def __len__(self) -> int:
         return len(self.array)
 
-    def load_tensor(self, indices: Sequence[int]) -> Tensor:
+    def load_tensor(self, indices: Sequence[int]) -> torch.Tensor:
         return (
             torch.from_numpy(np.ascontiguousarray(self.array[indices], np.float32)) / self.max_value
         )
 
     def load_image(self, index: int, size: int) -> Image.Image:
-        return Image.fromarray(self._load_rgb(index))
+        return Image.fromarray(self._load_rgb([index])[0])
 
     def read_bytes(self, index: int) -> bytes:
         return bytes(self.array[index].tobytes())
 
     @cached_property
-    def digests(self) -> list[str]:
-        return [compute_pixel_digest(self._load_rgb(index)) for index in range(len(self))]
+    def fingerprints(self) -> list[str]:
+        chunks = np.array_split(range(len(self)), self.array.size // _CHUNK_SIZE + 1)
+        return [*compute_fingerprints(self._load_rgb(chunk)) for chunk in chunks if len(chunk)]
 
-    def _load_rgb(self, index: int) -> Any:
-        pixels = self.array[index].transpose(1, 2, 0)
-        if pixels.dtype != np.uint8 or self.max_value != 255:
-            pixels = (pixels.astype(np.float32) / self.max_value * 255).round().astype(np.uint8)
-        return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
+    def _load_rgb(self, indices: Any) -> Any:
+        pixels = (self.load_tensor(indices) * 255).round().byte().expand(-1, 3, -1, -1)
+        return pixels.permute(0, 2, 3, 1).contiguous().numpy()

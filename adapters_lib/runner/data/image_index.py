@@ -1,60 +1,54 @@
-"""Finding the image that a cell of a label table names."""
+"""Finding the image that a cell of a label table names, in constant time."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from adapters_lib.runner.data.discovery import IMAGE_SUFFIXES, find_images, infer_split
 
 
 class ImageIndex:
-    """The images under `root`, by relative path, file name, or name without the extension."""
+    """The images under `root`, by each suffix of their relative paths."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.paths = root, find_images(root)
-        self._paths_by_key: dict[str, list[Path]] = defaultdict(list)
+        # A key's first item is its scope: "" for any image, "/" for a whole relative path, or the
+        # top-level directory that the image is in.
+        self._paths_by_key: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for path in self.paths:
-            self._paths_by_key[_get_key(path.name)].append(path)
+            parts = path.parts[len(root.parts) :]
+            key = _parse_path("/".join(parts))
+            suffixes = [(s, *key[i:]) for i in range(len(key)) for s in ("", *parts[:-1][:1])]
+            for suffix in (("/", *key), *suffixes):
+                self._paths_by_key[suffix].append(path)
 
     def get_split(self, path: Path) -> str | None:
         """Return the split that the first or second directory under `root` is named for."""
-        names = path.relative_to(self.root).parent.parts[:2]
-        return next(filter(None, map(infer_split, names)), None)
+        return next(filter(None, map(infer_split, path.parts[len(self.root.parts) : -1][:2])), None)
 
-    def find(self, cell: str) -> list[Path]:
-        """Return the images that end in the path `cell`, or whose relative path `cell` ends in."""
-        name = PureWindowsPath(cell)  # which accepts both separators
-        directories = [part.casefold() for part in reversed(name.parent.parts) if part != ".."]
+    def find(self, cell: str, scope: str = "") -> list[Path]:
+        """Return the images whose path ends in `cell`, or whose relative path `cell` ends in."""
+        key = _parse_path(cell)
+        keys = [(scope, *key), ("", *key), *(("/", *key[i:]) for i in range(len(key)))]
+        return next(filter(None, map(self._paths_by_key.get, keys)), [])
 
-        def matches(path: Path) -> bool:
-            parts = reversed(path.relative_to(self.root).parent.parts)
-            pairs = zip(parts, directories, strict=False)
-            return all(_normalize(part).casefold() == expected for part, expected in pairs)
-
-        return [path for path in self._paths_by_key.get(_get_key(name.name), ()) if matches(path)]
-
-    def resolve(self, cell: str, table_directory: Path, split: str | None) -> list[Path]:
-        """Narrow `find(cell)` by each preference that any of its candidates meets."""
-        name, paths = PureWindowsPath(cell), self.find(cell)
-        for is_preferred in (
-            lambda path: path == table_directory / name.as_posix(),
-            lambda path: path.is_relative_to(table_directory),
-            lambda path: path.parent.name.casefold() == name.parent.name.casefold() != "",
+    def resolve(self, cell: str, table: Path, split: str | None) -> list[Path]:
+        """Return the images that `cell` can mean, in a row of `table` that belongs to `split`."""
+        paths = self.find(cell, "" if table.parent == self.root else table.parent.name)
+        relative_path = Path(cell.replace("\\", "/"))
+        for is_meant in (
+            lambda path: path == table.parent / relative_path,
             lambda path: split is not None and self.get_split(path) == split,
-            lambda path: name.name in (_normalize(path.name), _normalize(path.stem)),
+            lambda path: relative_path.name in (path.name, path.stem),
         ):
-            if len(paths) > 1:
-                paths = [*filter(is_preferred, paths)] or paths
+            paths = (len(paths) > 1 and [*filter(is_meant, paths)]) or paths
         return paths
 
 
-def _normalize(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
-def _get_key(file_name: str) -> str:
+def _parse_path(text: str) -> tuple[str, ...]:
     """Drop the extension, the case, and the zeros that a spreadsheet or pandas changes in an id."""
-    stem, dot, extension = _normalize(file_name).casefold().rpartition(".")
-    stem = stem if dot + extension in IMAGE_SUFFIXES else stem + dot + extension
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", stem)
+    *directories, name = re.split(r"[\\/]", unicodedata.normalize("NFC", text).casefold())
+    stem, dot, extension = name.rpartition(".")
+    name = re.sub(r"^0*(\d+)(\.0)?$", r"\1", stem if dot + extension in IMAGE_SUFFIXES else name)
+    return (*(part for part in directories if part.strip(".")), name)

@@ -1,30 +1,24 @@
-"""Labelled images from CSV or TSV tables, as Kaggle and Hugging Face give them."""
+"""Labels and splits from CSV or TSV tables, as Kaggle and Hugging Face give them."""
 
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
 
-from adapters_lib.runner.data.class_names import format_names, normalize_name
-from adapters_lib.runner.data.delimited import Rows, count_filled, read_rows
-from adapters_lib.runner.data.discovery import (
-    IMAGE_SUFFIXES,
-    infer_split,
-    list_entries,
-    list_subdirectories,
-)
+from adapters_lib.runner.data import discovery, table_columns
+from adapters_lib.runner.data.delimited import read_rows
 from adapters_lib.runner.data.image_files import DataError
 from adapters_lib.runner.data.image_index import ImageIndex
-
-type Listing = list[tuple[Path, str]]  # (image, class name)
+from adapters_lib.runner.data.split import Entry, SourceData
+from adapters_lib.runner.options import TableOptions
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-_FILE_HEADING = re.compile(r"(image|img|photo)?(file)?(name|path|id)?s?")
-_LABEL_HEADING = re.compile(r"(label|class|category|target|species|breed|y)(s|name|id|index|idx)?")
-_SPLIT_HEADING = re.compile(r"(data)?(split|set|subset|partition|usage)")
-_MISSING_LABEL = re.compile(r"|#?N/A|NaN|#[A-Z/0]+[!?]", re.IGNORECASE)  # as in #REF! and #NAME?
+# What pandas, R, databases and spreadsheets write for no value, as in #REF! and #NAME?.
+_MISSING_LABEL = re.compile(r"|NA|<NA>|\\N|(?i:#?N/A|NaN|NULL|#[A-Z/0]+[!?])")
+_KNOWN_HEADING = f"id|name|{table_columns.IMAGE_HEADING}|{table_columns.LABEL_HEADING}"
+_HELD_OUT_NAME = re.compile(r"(?i)(?!.*train).*(test|val(?!u)|dev(?!i)|h[oe]ld.?out).*")
 _MAX_TITLE_ROWS = 20
 
 
@@ -32,176 +26,147 @@ class NotLabelTableError(DataError):
     """The file is not text, or no column of it names the images."""
 
 
-class _Entry(NamedTuple):
-    path: Path
-    label: str
-    split: str | None
-    location: str
-
-
 def find_tables(root: Path) -> list[Path]:
     """List the tables in `root` and one level below it, without Kaggle's sample submissions."""
     return [
         path
-        for directory in (root, *list_subdirectories(root))
-        for path in list_entries(directory)
+        for directory in (root, *discovery.list_subdirectories(root))
+        for path in discovery.list_entries(directory)
         if path.suffix.lower() in TABLE_SUFFIXES
         and not re.search(r"submission|^~\$", path.name, re.IGNORECASE)  # ~$ is Excel's lock
     ]
 
 
-def read_tables(root: Path, tables: Sequence[Path]) -> dict[str, Listing]:
-    """Return each split's images under `root`. Tables that name no image are skipped."""
-    index, errors = ImageIndex(root), []
-    entries: list[_Entry] = []
+def read_tables(
+    index: ImageIndex, tables: Sequence[Path], options: TableOptions
+) -> tuple[list[Entry], list[str]]:
+    """Return the rows of `tables`, and a description of how each table was read."""
+    entries: list[Entry] = []
+    readings = []
     for table in tables:
         try:
-            entries += _read_entries(table, index)
+            rows, reading = _read_table(table, index, options)
         except NotLabelTableError as error:
-            if infer_split(table.stem) == "train" or table.stem == "metadata":
+            # Such as a list of class names. A split's table must not be lost, though.
+            if discovery.infer_split(table.stem) == "train" or table.stem == "metadata":
                 raise
-            errors.append(error)
+            rows, reading = [], f"{table} is not used. {error}"
+        has_no_split = len(tables) > 1 and any(row.label and not row.split for row in rows)
+        if has_no_split and _HELD_OUT_NAME.fullmatch(table.stem):
+            raise DataError(
+                f"the name of {table} does not show its split. Rename it train, val or test, or "
+                "add a column for --split-column"
+            )
+        entries += rows
+        readings.append(reading)
     if not entries:
-        raise errors[0] if errors else DataError("its tables hold no labels. Add a label column")
-    _check_labels(entries)
-    labelled, assigned = {e.path for e in entries}, {e.path for e in entries if e.split}
-    labels: dict[str, dict[Path, str]] = defaultdict(dict)
-    for path, label, split, _ in entries:
-        if split or path not in assigned:
-            labels[split or "train"][path] = label
+        raise NotLabelTableError(readings[0])
+    return entries, readings
+
+
+def merge_entries(index: ImageIndex, entries: Sequence[Entry], readings: list[str]) -> SourceData:
+    """Join what `entries` say of each image. One table may give its label, another its split."""
+    # Competitions hide the labels of their test images as -1.
+    is_class = any(entry.label == "-1" and entry.split != "test" for entry in entries)
+    labelled = _index_labels([e for e in entries if e.label and (is_class or e.label != "-1")])
+    splits: dict[Path, set[str]] = defaultdict(set)
+    for entry in entries:
+        splits[entry.path] |= {entry.split} if entry.split else set()
+    unassigned = [entry for path, entry in labelled.items() if not splits[path]]
+    # A class directory, such as train_station, has one label.
+    if unassigned and len({e.label for p, e in labelled.items() if "train" in splits[p]}) > 1:
+        raise DataError(
+            f"{unassigned[0].path} is in no split, and other images are in train. Name its table "
+            "or directory train, val or test, or add a column for --split-column"
+        )
+    if not labelled:
+        raise DataError("its table has no column of labels. Add one, or pass --label-column")
     if unlabelled := [path for path in index.paths if path not in labelled]:
-        reasons = "".join(f" {str(error).rstrip('.')}." for error in errors)
         warnings.warn(
-            f"{len(unlabelled)} images have no label and are not used, such as {unlabelled[0]}."
-            + reasons,
+            f"{len(unlabelled)} images have no label and are not used, such as {unlabelled[0]}.",
             stacklevel=2,
         )
     # In the order of the files, so that sorting a table does not change a split or a fingerprint.
-    return {s: [(p, labels[s][p]) for p in index.paths if p in labels[s]] for s in labels}
+    paths = filter(labelled.__contains__, index.paths)
+    rows = [labelled[path]._replace(split=s) for path in paths for s in splits[path] or ["train"]]
+    return SourceData.from_entries(rows, readings=readings)
 
 
-def _read_entries(table: Path, index: ImageIndex) -> Iterator[_Entry]:
+def _read_table(table: Path, index: ImageIndex, options: TableOptions) -> tuple[list[Entry], str]:
+    table_split = discovery.infer_split(table.stem) or index.get_split(table)
     try:
-        rows = read_rows(table, lambda cell: bool(index.find(cell.strip())))
+        lines, columns = _split_columns(read_rows(table, index.find), index)
+        image, label, split = table_columns.select_columns(columns, index, options, table_split)
+    except DataError as error:
+        raise DataError(f"in {table}, {error}") from None
     except ValueError as error:
         raise NotLabelTableError(error) from None
-    header, rows, file_column = _split_header(table, rows, index)
-    columns = dict(enumerate(zip(*rows.values(), strict=True)))
-    split_column = next(
-        (i for i, name in enumerate(header) if _SPLIT_HEADING.fullmatch(normalize_name(name))), -1
-    )
-    others = {i: c for i, c in columns.items() if i not in (file_column, split_column)}
-    table_split = infer_split(table.stem) or index.get_split(table)
-    labels = _select_labels(table, header, others, table_split) or [""] * len(rows)
-
-    for (line, row), label in zip(rows.items(), labels, strict=True):
-        location, cell, split = f"{table}, line {line}", row[file_column], table_split
-        if split_column >= 0 and not (split := infer_split(row[split_column])):
+    if not image:
+        raise NotLabelTableError(
+            f"No column of {table} names an image under {index.root}. Give it a column of file "
+            "names and a column of labels"
+        )
+    entries = []
+    for row, (line, cell) in enumerate(zip(lines, image.cells, strict=True)):
+        location = f"{table}, line {line}"
+        row_split = discovery.infer_split(split.cells[row]) if split else table_split
+        if split and not row_split:
             raise DataError(
-                f"{location}: the split {row[split_column]!r} is not train, val or test"
+                f"{location}: the split {split.cells[row]!r} in {split} is not train, val or test"
             )
-        if len(paths := index.resolve(cell, table.parent, split)) != 1:
+        if len(paths := index.resolve(cell, table, row_split)) != 1:
             raise DataError(
                 f"{location}: {cell!r} matches both {paths[0]} and {paths[1]}. Write its path"
                 if paths
                 else f"{location}: no image under {index.root} is {cell!r}. Fix or remove the row"
             )
-        split = split or index.get_split(paths[0])
-        is_missing = _MISSING_LABEL.fullmatch(label)
-        if split == "test" and (is_missing or label == "-1"):  # a competition's hidden labels
-            continue
-        if is_missing:
-            raise DataError(f"{location}: {cell!r} has no label. Add one, or remove the row")
-        yield _Entry(paths[0], _normalize_label(label), split, location)
+        row_split, text = row_split or index.get_split(paths[0]), label.cells[row] if label else ""
+        if (is_missing := _MISSING_LABEL.fullmatch(text)) and label and row_split != "test":
+            raise DataError(
+                f"{location}: {cell!r} has no label, only {text!r}. Add one, or remove the row; if "
+                "that is a class, rename it"
+            )
+        text = "" if is_missing else table_columns.normalize_label(text)
+        entries.append(Entry(paths[0], text, row_split, location))
+    reading = f"images in {image}, labels in {label or 'no column'}"
+    source = f"splits in {split}" if split else f"split {table_split or 'by directory, if any'}"
+    return entries, f"Read {table}: {reading}, {source}"
 
 
-def _split_header(table: Path, rows: Rows, index: ImageIndex) -> tuple[list[str], Rows, int]:
-    """Return (headings, the rows below them, the index of the column that names images)."""
-    first_rows = list(rows.items())[:_MAX_TITLE_ROWS]
-    header_line, header = 0, [""] * len(first_rows[0][1] if rows else ())
-    best_score = 0
-    for line, row in first_rows:
-        if any(index.find(cell) or Path(cell).suffix.lower() in IMAGE_SUFFIXES for cell in row):
-            break
-        names = [normalize_name(cell) for cell in row]
-        is_known = any(_is_file_heading(n) or _LABEL_HEADING.fullmatch(n) for n in names)
-        # A title has fewer cells than the header, and a row with a missing image has no heading.
-        if (score := (count_filled(row) + is_known) * (count_filled(row) > 1)) > best_score:
-            header_line, header, best_score = line, row, score
-    body = {line: row for line, row in rows.items() if line > header_line and row != header}
+def _split_columns(
+    rows: dict[int, list[str]], index: ImageIndex
+) -> tuple[list[int], list[table_columns.Column]]:
+    """Return the line numbers and the columns of the rows below any titles and header."""
 
-    def rank_column(column: int) -> tuple[bool, int, bool]:
-        """A column of row numbers can match ids as well as the column of ids does."""
-        cells = {row[column] for row in body.values() if index.find(row[column])}
-        has_file_heading = _is_file_heading(normalize_name(header[column]))
-        return has_file_heading and bool(cells), len(cells), not all(map(str.isdecimal, cells))
+    def names_image(cell: str) -> bool:
+        return bool(index.find(cell)) or Path(cell).suffix.lower() in discovery.IMAGE_SUFFIXES
 
-    ranks = {column: rank_column(column) for column in range(len(header))}
-    file_column = max(ranks, key=ranks.__getitem__, default=None)
-    if file_column is None or not ranks[file_column][1]:
-        raise NotLabelTableError(
-            f"No column of {table} names an image under {index.root}. Give it a column of file "
-            "names and a column of labels"
-        )
+    def count_headings(line: int) -> int:
+        """A title has one cell, and a row whose image is missing has no usual heading."""
+        cells = [table_columns.Column(0, cell, ()) for cell in rows[line] if cell]
+        return (len(cells) > 1) * (len(cells) + any(c.has_heading(_KNOWN_HEADING) for c in cells))
+
+    preamble = takewhile(
+        lambda n: not any(map(names_image, rows[n])), islice(rows, _MAX_TITLE_ROWS)
+    )
+    header_line = max(filter(count_headings, preamble), key=count_headings, default=0)
+    header = rows.get(header_line)
     # A row of one cell that names no image is a title or a note.
-    body = {n: r for n, r in body.items() if count_filled(r) > 1 or index.find(r[file_column])}
-    return header, body, file_column
-
-
-def _is_file_heading(name: str) -> bool:
-    return bool(name and _FILE_HEADING.fullmatch(name))
-
-
-def _select_labels(
-    table: Path, header: list[str], columns: dict[int, tuple[str, ...]], split: str | None
-) -> Sequence[str]:
-    """Return each row's label from `columns`, or () for a table that only lists test images."""
-    named = {
-        i: c for i, c in columns.items() if _LABEL_HEADING.fullmatch(normalize_name(header[i]))
+    body = {
+        line: row
+        for line, row in rows.items()
+        if line > header_line and row != header
+        if sum(map(bool, row)) > 1 or any(map(index.find, row))
     }
-    if not named:
-        if one_hot_labels := _decode_one_hot(header, columns):
-            return one_hot_labels
-        candidates = {i: c for i, c in columns.items() if any(c) and not _has_fractions(c)}
-        repeating = {i: c for i, c in candidates.items() if len(set(c)) < len(c)}  # not row numbers
-        named = repeating or candidates
-    # Columns such as class_id and class_name give the same classes. The names are readable.
-    combinations = set(zip(*named.values(), strict=True))
-    if named and all(len(set(column)) == len(combinations) for column in named.values()):
-        return min(named.values(), key=lambda column: all(map(str.isdecimal, column)))
-    for column_index, column in named.items():
-        if normalize_name(header[column_index]) == "label":
-            return column
-    if split == "test":
-        return ()
-    if not (names := format_names([header[i] or f"column {i + 1}" for i in named])):
-        raise DataError(f"{table} has no column of labels. Add one, with the heading 'label'")
-    raise DataError(f"cannot choose the labels of {table} from {names}. Head their column 'label'")
+    return [*body], [
+        table_columns.Column(position + 1, header[position] if header else "", cells)
+        for position, cells in enumerate(zip(*body.values(), strict=True))
+    ]
 
 
-def _has_fractions(column: Sequence[str]) -> bool:
-    return any(re.fullmatch(r"-?\d+[.,]\d+", _normalize_label(cell)) for cell in column)
-
-
-def _decode_one_hot(header: list[str], columns: dict[int, tuple[str, ...]]) -> list[str]:
-    flags = {header[i]: [*map(_normalize_label, column)] for i, column in columns.items()}
-    flags = {name: column for name, column in flags.items() if name and set(column) <= {"0", "1"}}
-    rows = list(zip(*flags.values(), strict=True))
-    if len(flags) < 2 or any(row.count("1") != 1 for row in rows):
-        return []
-    return [[*flags][row.index("1")] for row in rows]
-
-
-def _normalize_label(label: str) -> str:
-    """Collapse whitespace, and drop the decimals or exponent that a program adds to an integer."""
-    if re.fullmatch(r"\d(\.\d+)?[eE]\+\d+", label):
-        return f"{float(label):.15g}"
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(label.split()))
-
-
-def _check_labels(entries: Sequence[_Entry]) -> None:
-    by_path: dict[Path, _Entry] = {}
-    by_spelling: dict[str, _Entry] = {}
+def _index_labels(entries: Sequence[Entry]) -> dict[Path, Entry]:
+    by_path: dict[Path, Entry] = {}
+    by_spelling: dict[str, Entry] = {}
     for entry in entries:
         if (first := by_path.setdefault(entry.path, entry)).label != entry.label:
             raise DataError(
@@ -209,8 +174,10 @@ def _check_labels(entries: Sequence[_Entry]) -> None:
                 f"{entry.location}. Give each image one label"
             )
         first = by_spelling.setdefault(entry.label.casefold(), entry)
-        if first.label != entry.label and len(entry.label) > 1:  # a and A can be two classes
+        # a and A can be two classes, and so can two directories, which have no location.
+        if first.label != entry.label and len(entry.label) > 1 and first.location:
             raise DataError(
                 f"{first.location} has {first.label!r} and {entry.location} has {entry.label!r}. "
                 "Spell each label one way"
             )
+    return by_path

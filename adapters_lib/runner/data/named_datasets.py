@@ -14,9 +14,10 @@ lazy from sklearn.datasets import load_digits
 lazy from torchvision import datasets
 
 from adapters_lib.runner import files
-from adapters_lib.runner.data import class_names, directories, discovery, image_files, npz
-from adapters_lib.runner.data.split import SourceData
+from adapters_lib.runner.data import discovery, image_files, npz
+from adapters_lib.runner.data.split import Entry, SourceData
 
+_DIGIT_NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _CALTECH_RENAMES = frozendict(
     Faces="face", Leopards="leopard", Motorbikes="motorbike", airplanes="airplane"
 )
@@ -51,54 +52,48 @@ def _load_digits() -> SourceData:
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0)).numpy()
     indices = {"train": order[len(order) // 4 :], "test": order[: len(order) // 4]}
     parts = {split: (digits.images[r] / 16, digits.target[r]) for split, r in indices.items()}
-    return npz.build_from_arrays(parts, class_names.DIGIT_NAMES)
+    return npz.build_from_arrays(parts, _DIGIT_NAMES)
 
 
 def _load_cifar(name: str) -> SourceData:
-    sources = {
-        split: _download_dataset(name, train=split == "train") for split in ("train", "test")
-    }
-    parts = {split: (part.data, np.array(part.targets)) for split, part in sources.items()}
-    return npz.build_from_arrays(parts, sources["train"].classes)
+    parts = {split: _download_dataset(name, train=split == "train") for split in ("train", "test")}
+    arrays = {split: (part.data, np.array(part.targets)) for split, part in parts.items()}
+    return npz.build_from_arrays(arrays, parts["train"].classes)
 
 
 def _load_svhn() -> SourceData:
-    sources = {split: _download_dataset("SVHN", split=split) for split in ("train", "test")}
-    return npz.build_from_arrays(
-        {split: (part.data, part.labels) for split, part in sources.items()},
-        class_names.DIGIT_NAMES,
-    )
+    parts = {split: _download_dataset("SVHN", split=split) for split in ("train", "test")}
+    return npz.build_from_arrays({s: (p.data, p.labels) for s, p in parts.items()}, _DIGIT_NAMES)
 
 
 def _load_caltech() -> SourceData:
     dataset = _download_dataset("Caltech101")
-    root = Path(dataset.root) / "101_ObjectCategories"
-    categories = [name for name in dataset.categories if name != "Faces_easy"]  # crops of Faces
-    listing = [
-        (path, _CALTECH_RENAMES.get(name, name))
-        for name in categories
-        for path in discovery.find_images(root / name)
+    entries = [
+        Entry(path, _CALTECH_RENAMES.get(name, name))
+        for name in dataset.categories
+        if name != "Faces_easy"  # crops of Faces
+        for path in discovery.find_images(Path(dataset.root, "101_ObjectCategories", name))
     ]
-    return directories.build_from_listings({"train": listing})
+    return SourceData.from_entries(entries)
 
 
 def _load_file_lists(name: str, paths_attribute: str, splits: dict[str, str]) -> SourceData:
-    listings = {}
-    for split, torchvision_split in splits.items():
-        part = _download_dataset(name, split=torchvision_split)
-        pairs = zip(getattr(part, paths_attribute), part._labels, strict=True)
-        listings[split] = [(Path(path), part.classes[label].lower()) for path, label in pairs]
-    return directories.build_from_listings(listings)
+    entries = [
+        Entry(Path(path), part.classes[label].lower(), split)
+        for split in splits
+        for part in [_download_dataset(name, split=splits[split])]
+        for path, label in zip(getattr(part, paths_attribute), part._labels, strict=True)
+    ]
+    return SourceData.from_entries(entries)
 
 
 def _load_gtsrb() -> SourceData:
-    sources = {
-        split: _download_dataset("GTSRB", split=split)._samples for split in ("train", "test")
-    }
-    listings = {
-        s: [(Path(path), _GTSRB_CLASSES[label]) for path, label in sources[s]] for s in sources
-    }
-    return directories.build_from_listings(listings, _GTSRB_CLASSES)
+    entries = [
+        Entry(Path(path), _GTSRB_CLASSES[label], split)
+        for split in ("train", "test")
+        for path, label in _download_dataset("GTSRB", split=split)._samples
+    ]
+    return SourceData.from_entries(entries, _GTSRB_CLASSES)
 
 
 DATASET_LOADERS: frozendict[str, Callable[[], SourceData]] = frozendict(

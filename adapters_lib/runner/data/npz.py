@@ -1,10 +1,8 @@
 """Labelled images from an .npz file."""
 
-import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -13,97 +11,61 @@ from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import DataError
 from adapters_lib.runner.data.split import SourceData, Split
 
-# (split, images key, labels key): dac's key names, then Keras'.
-_SPLIT_KEYS = [
-    (split, x.format(split), y.format(split))
-    for x, y in (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
-    for split in ("train", "val", "test")
+# (split, images key, labels key). Of two for one split, the later is used.
+_ARRAY_KEYS = [
+    ("train", "x", "y"),
+    ("train", "images", "labels"),
+    *(
+        (split, x.format(split), y.format(split))
+        for x, y in (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
+        for split in ("train", "val", "test")
+    ),
 ]
-_UNSPLIT_KEYS = [("train", "images", "labels"), ("train", "x", "y")]
-_MMAP_MIN_BYTES = 2**26
 
 
 def read_npz(path: Path) -> SourceData:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-            keys = _find_array_keys(members)
-            expected_keys = {"class_names", *(key for pair in keys.values() for key in pair)}
-            arrays = {
-                key: _read_array(archive, members[key]) for key in expected_keys & set(members)
-            }
-    except DataError:
-        raise
+        with np.lib.npyio.NpzFile(path) as archive:
+            names = {name.lower(): name for name in archive}
+            keys = {split: (x, y) for split, x, y in _ARRAY_KEYS if x in names}
+            arrays = {s: (archive[names[x]], archive[names[y]]) for s, (x, y) in keys.items()}
+            class_names = archive.get(names.get("class_names", ""))
+    except KeyError as error:
+        raise DataError(f"it has images but no {error.args[0]}. Save that array too") from None
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        reason = str(error).rstrip(".")
-        raise DataError(f"{reason}. Pass numeric arrays saved by numpy.savez") from error
-    arrays_by_split = {split: (arrays[x], arrays[y]) for split, (x, y) in keys.items()}
-    return build_from_arrays(arrays_by_split, arrays.get("class_names"))
+        raise DataError(
+            f"{str(error).rstrip('.')}. Pass numeric arrays saved by numpy.savez"
+        ) from error
+    if not arrays:
+        raise DataError(
+            f"it holds {list(names)[:8]}. Name its arrays train_images and train_labels, "
+            "and test_images and test_labels if you have them"
+        )
+    return build_from_arrays(arrays, class_names)
 
 
 def build_from_arrays(
     arrays_by_split: Mapping[str, tuple[Any, Any]], names: Any = None
 ) -> SourceData:
-    images = {
-        split: _parse_images(x, f"its {split} array") for split, (x, _) in arrays_by_split.items()
-    }
-    labels = {split: _parse_labels(y, split) for split, (_, y) in arrays_by_split.items()}
-    for split in arrays_by_split:
-        if len(images[split]) != len(labels[split]):
-            raise DataError(
-                f"its {split} split has {len(images[split])} images and {len(labels[split])} "
-                "labels. Save one label per image"
-            )
+    images = {s: _parse_images(x, f"its {s} array") for s, (x, _) in arrays_by_split.items()}
+    labels = {s: _parse_labels(y, len(x), s) for s, (x, y) in arrays_by_split.items()}
     if len({pixels.array.shape[1:] for pixels in images.values()}) > 1:
         raise DataError("its training and test images differ in shape. Resize them to one shape")
 
     # Labels such as 1 to 10, or 3 and 8, are renumbered from zero.
     unique_labels = np.unique(np.concatenate(list(labels.values())))
-    if names is None:
-        names = unique_labels
-    elif len(names) != len(unique_labels):
+    names = unique_labels if names is None else np.asarray(names)
+    if len(names) != len(unique_labels):
         if not 0 <= unique_labels[0] <= unique_labels[-1] < len(names):
             raise DataError(
                 f"it names {len(names)} classes but has {len(unique_labels)}. Name each one"
             )
-        names = np.asarray(names)[unique_labels]
+        names = names[unique_labels]
     splits = {
         s: Split.from_images(images[s], np.searchsorted(unique_labels, labels[s]))
         for s in arrays_by_split
     }
-    return SourceData(np.asarray(names).astype(str).tolist(), splits)
-
-
-def _find_array_keys(members: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    for candidates in (_SPLIT_KEYS, _UNSPLIT_KEYS):
-        keys = {split: (x, y) for split, x, y in candidates if x in members}
-        for x, y in keys.values():
-            if y not in members:
-                raise DataError(f"it has {x} but no {y}. Save that array too")
-        if keys:
-            return keys
-    raise DataError(
-        f"it holds {list(members)[:8]}. Name its arrays train_images and train_labels, "
-        "and test_images and test_labels if you have them"
-    )
-
-
-def _read_array(archive: zipfile.ZipFile, member: str) -> Any:
-    if archive.getinfo(member).file_size < _MMAP_MIN_BYTES:
-        with archive.open(member) as file:
-            return np.lib.format.read_array(file)
-    # Windows cannot delete a mapped file by name. This one is deleted when the mapping closes.
-    with archive.open(member) as file, TemporaryFile() as copy:
-        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
-        shape, is_fortran, dtype = (
-            np.lib.format.read_array_header_1_0(file)
-            if is_version_1
-            else np.lib.format.read_array_header_2_0(file)
-        )
-        if dtype.hasobject:
-            raise ValueError(f"{member} holds Python objects")
-        shutil.copyfileobj(file, copy)
-        return np.memmap(copy, dtype, "r", shape=shape, order="F" if is_fortran else "C")
+    return SourceData(names.astype(str).tolist(), splits)
 
 
 def _parse_images(array: Any, name: str) -> ImageArray:
@@ -127,9 +89,14 @@ def _parse_images(array: Any, name: str) -> ImageArray:
     return ImageArray(array, 255)
 
 
-def _parse_labels(array: Any, split: str) -> Any:
+def _parse_labels(array: Any, image_count: int, split: str) -> Any:
     if array.dtype.kind not in "buif" or array.ndim not in (1, 2) or (array % 1 != 0).any():
         raise DataError(f"its {split} labels are not integers. Save one class per image")
+    if len(array) != image_count:
+        raise DataError(
+            f"its {split} split has {image_count} images and {len(array)} labels. Save one label "
+            "per image"
+        )
     if array.ndim == 2 and array.shape[1] > 1:
         if (array.sum(1) != 1).any():
             raise DataError(f"its {split} labels are not one-hot. Save one class per image")

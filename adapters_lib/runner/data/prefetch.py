@@ -32,8 +32,7 @@ def prefetch_batches(
     if not (worker_count := read_count_variable("DAC_WORKERS", default)):
         yield from (move_batch(load(), device) for load in load_functions)
         return
-    # As in DataLoader's pinning thread, this setting applies to the calling thread only.
-    pool = ThreadPoolExecutor(worker_count, "dac-loader", torch.set_num_threads, (1,))
+    pool = ThreadPoolExecutor(worker_count, "dac-loader")
     try:
         futures = (pool.submit(_load_pinned, load, device) for load in load_functions)
         pending = deque(islice(futures, worker_count))

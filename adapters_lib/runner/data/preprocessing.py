@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from adapters_lib.runner.data.decoding import (
@@ -51,21 +51,20 @@ class Preprocessor:
 
 
 def read_raw_image(image: Any, size: int | None = None) -> RawImage:
-    """With `size`, a large JPEG is decoded at a reduced scale, as in `decode_image`."""
+    """With `size`, a large JPEG is decoded at a reduced scale, as in `ImageFiles.load_image`."""
     if isinstance(image, np.ndarray | Tensor):
         array = parse_array(image)
         if array.dtype == np.uint16:
             samples = array[..., :3].repeat(3 if array.shape[2] == 1 else 1, 2)
-            return RawImage(Image.new("RGB", array.shape[1::-1]), None, samples)
+            return RawImage(Image.new("RGB", array.shape[1::-1]), samples)
         levels = array if array.dtype == np.uint8 else (array * 255).round().astype(np.uint8)
-        return RawImage(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), None)
+        return RawImage(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels))
     if isinstance(image, io.TextIOBase):
         raise DataError('The stream is in text mode. Open the file with mode "rb".')
     content = image.read() if hasattr(image, "read") else image
     try:
         if isinstance(content, Image.Image):
-            upright = ImageOps.exif_transpose(content)
-            return RawImage(upright, None, np.asarray(upright) if upright.mode[0] in "IF" else None)
+            return RawImage.from_image(content)
         if isinstance(content, bytes | bytearray | memoryview):
             return RawImage.read(io.BytesIO(content), size and OVERSAMPLING * size)
         if isinstance(content, str | os.PathLike):

@@ -1,24 +1,29 @@
-"""Loading a `--data` source as validated training and test splits."""
+"""Loading a `--data` source as validated, disjoint splits."""
 
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from adapters_lib.runner.data import directories, named_datasets, npz
-from adapters_lib.runner.data.class_names import format_names, normalize_name
+from adapters_lib.runner.data import directories, label_tables, npz
+from adapters_lib.runner.data.class_names import find_outputs, format_names, normalize_name
 from adapters_lib.runner.data.decoding import WhiteLevels
 from adapters_lib.runner.data.discovery import find_images
-from adapters_lib.runner.data.image_files import DataError, ImageFiles, choose_white_levels
-from adapters_lib.runner.data.label_tables import TABLE_SUFFIXES, read_tables
-from adapters_lib.runner.data.leakage import exclude_copies, group_copies
+from adapters_lib.runner.data.fingerprints import group_copies
+from adapters_lib.runner.data.image_files import DataError, ImageFiles, set_white_levels
+from adapters_lib.runner.data.image_index import ImageIndex
+from adapters_lib.runner.data.named_datasets import DATASET_LOADERS
 from adapters_lib.runner.data.split import SourceData, Split
+from adapters_lib.runner.options import TableOptions
 from adapters_lib.runner.storage import Run
+from adapters_lib.runner.terminal import escape_controls
 
 _TEST_FRACTION = 0.25
+_NO_COLUMNS = TableOptions()
 
 
 @dataclass(frozen=True)
@@ -51,97 +56,96 @@ class Dataset:
         return self.train.sample_per_class(shots, seed)
 
 
-def load_dataset(source: str | Path) -> Dataset:
-    """Load a named dataset, class directories, a label table, an .npz file or a CoOp split file."""
+def read_source(source: str | Path, options: TableOptions = _NO_COLUMNS) -> SourceData:
+    """List a named dataset, class directories, a label table, an .npz file or a CoOp split file."""
+    path = Path(source).expanduser()
     with _prefix_errors(source):
-        source_data = _read_source(source)
-        splits = dict(source_data.splits)
-        if "train" not in splits:
-            raise DataError("it has no training images. Add a train split")
-        present = set(splits["train"].labels.tolist())
-        if missing := [c for label, c in enumerate(source_data.classes) if label not in present]:
+        if loader := DATASET_LOADERS.get(resolve_source(str(source))):
+            content = loader()
+        elif path.is_dir():
+            content = directories.read_directory(path, options)
+        elif not path.exists():
             raise DataError(
-                f"it has no training images of {format_names(missing)}. Add or drop them"
+                "No such file or directory. Check the path, or name one of the datasets "
+                + ", ".join(DATASET_LOADERS)
             )
-        if len(source_data.classes) < 2:
-            raise DataError("it has fewer than two classes. Add another")
-        splits = _inspect_images(splits, {})
-        if conflict_count := int(splits["train"].find_conflicting_copies().sum()):
-            warnings.warn(
-                f"{conflict_count} training images have a copy with another label.", stacklevel=2
+        elif {".tar", ".tgz", ".zip"} & {suffix.lower() for suffix in path.suffixes}:
+            raise DataError("it is an archive. Unpack it, and pass the directory")
+        elif (suffix := path.suffix.lower()) in (".xlsx", ".xls", ".ods"):
+            raise DataError("it is a spreadsheet. Save it as CSV UTF-8, and pass that file")
+        elif suffix in (*label_tables.TABLE_SUFFIXES, ".txt"):  # Excel saves a TSV as .txt
+            index = ImageIndex(path.parent)
+            content = label_tables.merge_entries(
+                index, *label_tables.read_tables(index, [path], options)
             )
-        disjoint = {"train": splits["train"]}
-        for name in filter(splits.__contains__, ("val", "test")):
-            disjoint[name] = exclude_copies(splits[name], name, disjoint)
-        if not (test := disjoint.get("test") or disjoint.pop("val", None)):
-            return hold_out_test_split(disjoint["train"], source_data.classes)
-        return Dataset(disjoint["train"], test, source_data.classes, disjoint.get("val"))
+        else:
+            content = directories.read_coop(path) if suffix == ".json" else npz.read_npz(path)
+        if options.has_columns() and not content.readings:
+            raise DataError("it has no label table. Remove the --*-column options")
+    return content
 
 
-def check_test_images(dataset: Dataset, run: Run) -> None:
-    """Raise DataError unless the finished `run` has `dataset`'s test and validation images."""
-    if (fingerprint := run.manifest.held_out_fingerprint) is None:  # the run was saved in format 1
-        digests = set(dataset.test.compute_format_1_digests())
-        is_unchanged = digests == set(run.images["tested"])
-    else:
-        is_unchanged = fingerprint == dataset.compute_held_out_fingerprint()
-    if not is_unchanged:
-        raise DataError(
-            f"The test or validation images, or their labels, have changed since {run.folder} "
-            "finished. Measure it again with `dac evaluate --save`, or use a new --out."
-        )
+def read_classes(source: str | Path, options: TableOptions = _NO_COLUMNS) -> list[str]:
+    return read_source(source, options).classes
 
 
-def try_load_dataset(source: str | Path) -> Dataset | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the caller may not use these splits
-            return load_dataset(source)
-    except DataError:
-        return None
+def load_dataset(source: str | Path, options: TableOptions = _NO_COLUMNS) -> Dataset:
+    """Load `source` for training."""
+    with _open_source(source, options) as content:
+        return _build_dataset(content)
 
 
 def load_with_classes(
-    source: str | Path,
-    name_lists: Sequence[Sequence[str]],
-    split_order: Sequence[str] = ("test", "val", "train"),
-    white_levels: WhiteLevels = frozendict(),
-    exclude_overlap: bool = False,
+    source: str | Path, name_lists: Sequence[Sequence[str]], options: TableOptions = _NO_COLUMNS
 ) -> Split:
-    """Load the first split in `split_order`, labelled by each class's index in `name_lists`.
+    """Load the test images of `source`, or all if it has no splits, for a model without a run.
 
-    With `exclude_overlap`, it lacks the images that are also in a later split of `split_order`.
+    Each of `name_lists` names the model's outputs, and the labels index those.
     """
-    with _prefix_errors(source):
-        source_data = _read_source(source)
-        split_names = [name for name in split_order if name in source_data.splits]
-        label_by_name = {
-            normalize_name(name): label for names in name_lists for label, name in enumerate(names)
-        }
-        label_by_name |= {name: label for label, name in enumerate(name_lists[0])}
-        labels = [
-            label_by_name.get(name, label_by_name.get(normalize_name(name), -1))
-            for name in source_data.classes
-        ]
-        if unknown := [name for name, y in zip(source_data.classes, labels, strict=True) if y < 0]:
-            raise DataError(
-                f"the run does not know {format_names(unknown)}. "
-                f"It has {format_names(name_lists[0])}"
-            )
-        used_names = split_names if exclude_overlap else split_names[:1]
-        splits = _inspect_images({n: source_data.splits[n] for n in used_names}, white_levels)
-        split = splits.pop(used_names[0])
-        if splits:
-            split = exclude_copies(split, used_names[0], splits)
-        return replace(split, labels=torch.tensor(labels)[split.labels])
+    with _open_source(source, options) as content:
+        *_, split = _separate_splits(content.splits).values()
+        return _relabel(split, content.classes, name_lists)
 
 
-def read_classes(source: str | Path) -> list[str]:
-    with _prefix_errors(source):
-        return _read_source(source).classes
+def load_unseen(
+    run: Run,
+    source: str | Path,
+    options: TableOptions,
+    select_own: Callable[[Dataset], Split] = lambda dataset: dataset.test,
+    split_order: Sequence[str] = ("test", "val", "train"),
+    uses: Sequence[str] = ("trained", "calibrated", "validated"),
+) -> Split:
+    """Load images of `source` that are not copies of any that `run.images` lists under `uses`.
+
+    They are `select_own` of the run's own data, and the first split in `split_order` of other data.
+    """
+    manifest = run.manifest
+    with _open_source(source, inherit_columns(run, source, options)) as content:
+        own = None
+        with suppress(DataError), warnings.catch_warnings(action="ignore"):
+            dataset = _build_dataset(content)
+            if dataset.train.compute_fingerprint() == manifest.data_fingerprint:
+                own = select_own(dataset)
+        split = own or content.splits[next(n for n in split_order if n in content.splits)]
+        split = _relabel(split, content.classes, (manifest.classes, manifest.class_names))
+        _set_white_levels([split], manifest.white_levels)
+        # An unfinished run lists no images.
+        return split if own and not run.finished else exclude_seen_images(split, run, uses)
 
 
-def load_unlabelled(sources: Sequence[Path], white_levels: WhiteLevels = frozendict()) -> Split:
-    """Load image files, searching directories recursively. All labels are zero."""
+def inherit_columns(run: Run, source: str | Path, options: TableOptions) -> TableOptions:
+    """Return `options`, with the run's columns as defaults if `source` is the run's data."""
+    config = run.manifest.config
+    stored = config if resolve_source(str(source)) == config["data"] else {}
+    return TableOptions.parse(
+        {n: getattr(options, n) or stored.get(n) for n in TableOptions.model_fields}
+    )
+
+
+def load_unlabelled(
+    sources: Sequence[Path], white_levels: WhiteLevels = frozendict(), draft_size: int | None = None
+) -> Split:
+    """Load image files, searching directories recursively, as `ImageFiles`. All labels are zero."""
     paths = []
     for source in (source.expanduser() for source in sources):
         if not source.exists():
@@ -149,9 +153,35 @@ def load_unlabelled(sources: Sequence[Path], white_levels: WhiteLevels = frozend
         if not (images := find_images(source) if source.is_dir() else [source]):
             raise DataError(f"{source} has no images. Pass JPEG, PNG or similar files.")
         paths += images
-    peaks = dict(zip(paths, ImageFiles(paths).measure_peaks(), strict=True))
-    files = ImageFiles(paths, choose_white_levels(peaks, white_levels))
-    return Split.from_images(files, [0] * len(paths))
+    set_white_levels([files := ImageFiles(paths, draft_size=draft_size)], white_levels)
+    return replace(
+        Split.from_images(files, [0] * len(paths)), groups=group_copies(files.fingerprints)
+    )
+
+
+def exclude_seen_images(split: Split, run: Run, uses: Sequence[str]) -> Split:
+    """Return `split` without copies of the images that `run.images` lists under any of `uses`."""
+    images = run.images
+    seen = [*images.get(use, ()) for use in uses]
+    groups = group_copies([*split.compute_digests(), *split.compute_format_1_digests(), *seen])
+    own, format_1, used = groups.split([len(split), len(split), len(seen)])
+    mask = torch.isin(own, torch.cat([used, own[torch.isin(format_1, used)]]))
+    description = " or ".join(use for use in uses if use in images)
+    return replace(split, groups=own).exclude(mask, "images", f"the run was {description} on them")
+
+
+def check_test_images(dataset: Dataset, run: Run) -> None:
+    """Raise DataError unless the finished `run` has `dataset`'s test and validation images."""
+    fingerprint = run.manifest.held_out_fingerprint  # None in format 1
+    if (
+        fingerprint != dataset.compute_held_out_fingerprint()
+        if fingerprint
+        else set(dataset.test.compute_format_1_digests()) != set(run.images["tested"])
+    ):
+        raise DataError(
+            f"The test or validation images, or their labels, have changed since {run.folder} "
+            "finished. Measure it again with `dac evaluate --save`, or use a new --out."
+        )
 
 
 def hold_out_test_split(split: Split, classes: list[str]) -> Dataset:
@@ -162,52 +192,78 @@ def hold_out_test_split(split: Split, classes: list[str]) -> Dataset:
 
 
 def resolve_source(source: str) -> str:
-    """Return the dataset's canonical name, or an absolute path."""
-    return _match_dataset_name(source) or str(Path(source).expanduser().resolve())
+    """Return an absolute path, or a dataset's canonical name if no such path exists."""
+    names = {normalize_name(name): name for name in DATASET_LOADERS}
+    name = None if Path(source).exists() else names.get(normalize_name(source))
+    return name or str(Path(source).expanduser().resolve())
 
 
-def _match_dataset_name(source: str | Path) -> str | None:
-    """Return the dataset that `source` names, unless a path of that name exists."""
-    names = {normalize_name(name): name for name in named_datasets.DATASET_LOADERS}
-    return (
-        None
-        if Path(source).exists() or "/" in str(source)
-        else names.get(normalize_name(str(source)))
-    )
+def _build_dataset(content: SourceData) -> Dataset:
+    if "train" not in content.splits:
+        raise DataError("it has no training images. Add a train split")
+    present = set(content.splits["train"].labels.tolist())
+    if missing := [name for label, name in enumerate(content.classes) if label not in present]:
+        raise DataError(f"it has no training images of {format_names(missing)}. Add or drop them")
+    if len(content.classes) < 2:
+        raise DataError("it has fewer than two classes. Add another")
+    splits = _separate_splits(content.splits)
+    if count := int(splits["train"].find_conflicting_copies().sum()):
+        warnings.warn(f"{count} training images have a copy with another label.", stacklevel=2)
+    if not (test := splits.get("test") or splits.pop("val", None)):
+        return hold_out_test_split(splits["train"], content.classes)
+    return Dataset(splits["train"], test, content.classes, splits.get("val"))
 
 
-def _read_source(source: str | Path) -> SourceData:
-    if name := _match_dataset_name(source):
-        return named_datasets.DATASET_LOADERS[name]()
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return directories.read_directory(path)
-    if not path.exists():
-        raise DataError(
-            "No such file or directory. Check the path, or name one of the datasets "
-            + ", ".join(named_datasets.DATASET_LOADERS)
+def _separate_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
+    """Return train, val and test with `groups` set, each without the images of an earlier one."""
+    names = [name for name in ("train", "val", "test") if name in splits]
+    _set_white_levels([*splits.values()], {})
+    groups = group_copies([*splits[name].compute_digests() for name in names])
+    separate, start = {}, 0
+    for position, name in enumerate(names):
+        split = replace(splits[name], groups=groups[start : start + len(splits[name])])
+        reason = f"they are also in {' or '.join(names[:position])}"
+        separate[name] = split.exclude(
+            torch.isin(split.groups, groups[:start]), f"{name} images", reason
         )
-    if {".tar", ".tgz", ".zip"} & {suffix.lower() for suffix in path.suffixes}:
-        raise DataError("it is an archive. Unpack it, and pass the directory")
-    if path.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):  # Excel saves a TSV as .txt
-        return directories.build_from_listings(read_tables(path.parent, [path]))
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise DataError("it is a spreadsheet. Save it as CSV UTF-8, and pass that file")
-    return directories.read_coop(path) if path.suffix.lower() == ".json" else npz.read_npz(path)
+        start += len(split)
+    return separate
 
 
-def _inspect_images(splits: dict[str, Split], white_levels: WhiteLevels) -> dict[str, Split]:
-    """Check that every file decodes, set the files' white levels, and identify copies."""
-    collections = [s.images for s in splits.values() if isinstance(s.images, ImageFiles)]
-    peaks = {
-        path: summary.peak
-        for images in collections
-        for path, summary in zip(images.paths, images.summaries, strict=True)
-    }
-    levels = choose_white_levels(peaks, white_levels)
-    for images in collections:
-        images.white_levels.update(levels)
-    return group_copies(splits)
+def _set_white_levels(splits: Sequence[Split], minimums: WhiteLevels) -> None:
+    set_white_levels([s.images for s in splits if isinstance(s.images, ImageFiles)], minimums)
+
+
+def _relabel(split: Split, classes: list[str], name_lists: Sequence[Sequence[str]]) -> Split:
+    """Replace each label, which indexes `classes`, by the output of that name in `name_lists`."""
+    outputs = dict(zip(classes, find_outputs(classes, name_lists), strict=True))
+    if unknown := [name for name in classes if not outputs[name]]:
+        raise DataError(
+            f"the model has no output named {format_names(unknown)}; it has "
+            f"{format_names(name_lists[0])}. Rename the classes, or pass --class-names"
+        )
+    labels = torch.tensor([min(outputs[name]) for name in classes])
+    counts = labels[split.labels.unique()].bincount(minlength=len(name_lists[0]))
+    if ambiguous := [
+        f"{name} ({', '.join(map(str, sorted(outputs[name])))})"
+        for name in map(classes.__getitem__, split.labels.unique().tolist())
+        if len(outputs[name]) > 1 or counts[min(outputs[name])] > 1
+    ]:
+        raise DataError(
+            f"the outputs of {format_names(ambiguous)} are ambiguous, because names repeat or "
+            "differ only in case. Give each output its own name, in order, with --class-names"
+        )
+    return replace(split, labels=labels[split.labels])
+
+
+@contextmanager
+def _open_source(source: str | Path, options: TableOptions) -> Iterator[SourceData]:
+    """Print how the tables of `source` were read, and name it in the block's errors."""
+    content = read_source(source, options)
+    for reading in content.readings:
+        print(f"{escape_controls(reading).rstrip('.')}.", file=sys.stderr)
+    with _prefix_errors(source):
+        yield content
 
 
 @contextmanager

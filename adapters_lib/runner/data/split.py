@@ -1,14 +1,18 @@
 """Labelled images, and seeded sampling from them."""
 
 import hashlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from adapters_lib.runner.data.discovery import get_natural_sort_key
+from adapters_lib.runner.data.fingerprints import compute_hash
 from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import DataError, ImageFiles
 from adapters_lib.runner.data.prefetch import Batch, move_batch, prefetch_batches
@@ -20,7 +24,7 @@ class Split:
     """The images at `indices` of `images`, with their labels. Pixels are read on demand.
 
     Attributes:
-        groups: One id per image, which its copies share. See `leakage.group_copies`.
+        groups: One id per image, which its copies share. See `fingerprints.group_copies`.
         excluded_count: The number of images that `exclude` removed to give this split.
     """
 
@@ -115,19 +119,21 @@ class Split:
         groups = torch.stack([self.groups, self.labels]).unique(dim=1)[0]
         return torch.isin(self.groups, groups[_rank_among_equals(groups) > 0])
 
-    def exclude(self, mask: Tensor) -> Split:
-        return replace(self[~mask], excluded_count=int(mask.sum()))
+    def exclude(self, mask: Tensor, description: str, reason: str) -> Split:
+        """Return the images outside `mask`, and warn that the others are excluded for `reason`."""
+        if mask.all():
+            raise DataError(f"all {description} are excluded: {reason}. Pass other images")
+        if count := int(mask.sum()):
+            warnings.warn(f"{count} {description} are excluded: {reason}.", stacklevel=2)
+        return replace(self[~mask], excluded_count=self.excluded_count + count)
 
     def compute_digests(self) -> list[str]:
-        """Return a hash of each image's decoded pixels."""
-        return [self.images.digests[index] for index in self.indices.tolist()]
+        """Return each image's fingerprint, as in images.json."""
+        return [self.images.fingerprints[index] for index in self.indices.tolist()]
 
     def compute_format_1_digests(self) -> list[str]:
         """Return a hash of each image's stored bytes, which format 1 has in images.json."""
-        return [
-            hashlib.sha256(self.images.read_bytes(r)).hexdigest()[:16]
-            for r in self.indices.tolist()
-        ]
+        return [compute_hash(self.images.read_bytes(index)) for index in self.indices.tolist()]
 
     def compute_fingerprint(self) -> str:
         digest = hashlib.sha256(self.labels.numpy().tobytes())
@@ -152,9 +158,38 @@ def _rank_among_equals(values: Tensor) -> Tensor:
     return ranks[order.argsort()]
 
 
+class Entry(NamedTuple):
+    """What a source says of one image file. `location` is the row of a label table, if any."""
+
+    path: Path
+    label: str
+    split: str | None = None
+    location: str = ""
+
+
 @dataclass(frozen=True)
 class SourceData:
-    """The contents of a source: its classes, and any of "train", "val" and "test"."""
+    """The contents of a source: its classes, and any of "train", "val" and "test".
+
+    Attributes:
+        has_class_order: Whether the source numbers its classes. Otherwise they are sorted by name.
+        readings: How each label table was read, to be printed.
+    """
 
     classes: list[str]
     splits: dict[str, Split]
+    has_class_order: bool = True
+    readings: Sequence[str] = ()
+
+    @classmethod
+    def from_entries(
+        cls, entries: Sequence[Entry], classes: Sequence[str] = (), readings: Sequence[str] = ()
+    ) -> Self:
+        names = classes or sorted({entry.label for entry in entries}, key=get_natural_sort_key)
+        labels, splits = {name: label for label, name in enumerate(names)}, {}
+        for split in ("train", "val", "test"):
+            if rows := [entry for entry in entries if (entry.split or "train") == split]:
+                files = ImageFiles([row.path for row in rows])
+                splits[split] = Split.from_images(files, [labels[row.label] for row in rows])
+        is_numbered = all(entry.location and entry.label.isdecimal() for entry in entries)
+        return cls([*names], splits, bool(classes) or is_numbered, readings)

@@ -13,6 +13,7 @@ from adapters_lib.runner.options.base import (
     Seed,
     Source,
     Suite,
+    TableOptions,
     UnitInterval,
 )
 from adapters_lib.runner.options.commands import (
@@ -53,6 +54,7 @@ __all__ = [
     "Seed",
     "Source",
     "Suite",
+    "TableOptions",
     "UnitInterval",
     "format_flag",
     "require_choice",

@@ -54,6 +54,7 @@ AttackSteps = Annotated[int, Field(gt=0, le=10_000)]
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 _Std = Annotated[float, Field(gt=0, le=1)]
 Source = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+_Column = Annotated[str, BeforeValidator(str)]
 Prompt = Annotated[str, AfterValidator(_check_prompt)]
 Count = PositiveInt | Literal["all"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -149,6 +150,18 @@ class ModelInputOptions(Options):
     @classmethod
     def _wrap_number(cls, value: Any) -> Any:
         return [value] if isinstance(value, int | float) else value
+
+
+class TableOptions(Options):
+    image_column: _Column | None = None
+    """The heading or number of a label table's column of images, if several are possible."""
+    label_column: _Column | None = None
+    """The same for its column of labels."""
+    split_column: _Column | None = None
+    """The same for its column of train, val and test."""
+
+    def has_columns(self) -> bool:
+        return bool(self.image_column or self.label_column or self.split_column)
 
 
 class HardwareOptions(Options):

@@ -19,6 +19,7 @@ from adapters_lib.runner.options.base import (
     Seed,
     Source,
     Suite,
+    TableOptions,
 )
 
 
@@ -43,7 +44,7 @@ class LoadOptions(RunOptions):
         return [value] if isinstance(value, str | Path) else value
 
 
-class EvaluateOptions(ModelInputOptions, HardwareOptions, LoadOptions):
+class EvaluateOptions(ModelInputOptions, HardwareOptions, TableOptions, LoadOptions):
     """Measure the clean and robust accuracy of a run, or of any --model."""
 
     run: Positional[Path | None] = None  # type: ignore[assignment]

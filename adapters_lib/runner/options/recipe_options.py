@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt
 
 from adapters_lib.runner.files import read_text
-from adapters_lib.runner.options.base import HardwareOptions, Options, Seed, Source
+from adapters_lib.runner.options.base import HardwareOptions, Options, Seed, Source, TableOptions
 
 type Presets = Mapping[str, Mapping[str, Any]]
 
@@ -27,7 +27,7 @@ class _InputOutputOptions(Options):
     """A TOML file of these options. Flags override it."""
 
 
-class RecipeOptions(HardwareOptions, _InputOutputOptions):
+class RecipeOptions(HardwareOptions, TableOptions, _InputOutputOptions):
     """The options of any training run. A subclass's defaults are its `cpu` preset."""
 
     # The recipe's name, in `dac KIND train` and in run.json.
@@ -38,6 +38,7 @@ class RecipeOptions(HardwareOptions, _InputOutputOptions):
     mutable_on_resume: ClassVar[set[str]] = {
         *("data", "out", "preset", "config", "class_names", "device", "micro_batch", "log_with"),
         *("save_every", "weights", "precision", "suite", "test_samples", "attacks"),
+        *TableOptions.model_fields,  # the fingerprints of the data show any change
     }
 
     class_names: Path | None = None

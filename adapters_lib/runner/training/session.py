@@ -50,7 +50,7 @@ class Session[Config: RecipeOptions]:
 
     @cached_property
     def dataset(self) -> data.Dataset:
-        return data.load_dataset(self.config.data)
+        return data.load_dataset(self.config.data, self.config)
 
     @cached_property
     def class_names(self) -> list[str]:

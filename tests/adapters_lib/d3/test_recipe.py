@@ -173,7 +173,7 @@ def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_pa
     }
     assert json.loads((tmp_path / "n/metrics.json").read_text())["calibration"]["images"] == 12
     assert "Not evaluated" in adapters_lib.report(tmp_path / "n", tmp_path / "a.html").read_text()
-    with pytest.raises(ValueError, match="trained or tested on all of these"):
+    with pytest.raises(ValueError, match="all images are excluded: the run was trained or tested"):
         adapters_lib.recalibrate(d3_run, data=image_directory / "test", out=tmp_path / "x")
     settings = {"eps": 0.2, "suite": "pgd20", "attacks": ["consensus"], "precision": "fp32"}
     result = adapters_lib.evaluate(tmp_path / "n", samples=6, **settings)

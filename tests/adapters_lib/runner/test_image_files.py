@@ -4,13 +4,14 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from adapters_lib.runner.data import (
     DataError,
     ImageArray,
     ImageFiles,
     ImageTransform,
+    Preprocessor,
     load_unlabelled,
 )
 
@@ -106,14 +107,41 @@ def test_loading_lists_every_corrupt_file(tmp_path):
     assert "good" not in str(error.value)
 
 
-def save_tiff(path, samples):
+def save_tiff(path, samples, is_inverted=False):
     """Write an uncompressed TIFF, since Pillow cannot write uint32 or 16-bit colour."""
     height, width, channel_count = samples.shape
-    tags = {256: width, 257: height, 258: 8 * samples.itemsize, 262: 1 + channel_count // 3}
+    tags = {256: width, 257: height, 258: 8 * samples.itemsize}
+    tags |= {262: 0 if is_inverted else 1 + channel_count // 3}
     tags |= {273: 8, 277: channel_count, 279: samples.nbytes}
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     header = struct.pack("<2sHI", b"II", 42, 8 + samples.nbytes)
     path.write_bytes(header + samples.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4))
+
+
+def test_deep_white_is_zero_tiff_is_inverted(tmp_path):
+    save_tiff(tmp_path / "a.tif", GREY[..., :1].astype(np.uint16) * 257, is_inverted=True)
+    np.testing.assert_allclose(read_pixels(tmp_path / "a.tif"), 255 - GREY, atol=1e-3)
+
+
+def test_opened_deep_colour_image_is_read_or_refused(tmp_path):
+    save_tiff(tmp_path / "a.tif", (COLOUR / 255 * 4095).round().astype(np.uint16))
+    preprocess = Preprocessor(ImageTransform(12))
+    with Image.open(tmp_path / "a.tif") as image:
+        np.testing.assert_allclose(preprocess(image).permute(1, 2, 0) * 255, COLOUR, atol=1e-3)
+        with pytest.raises(ValueError, match="only the top 8 bits"):  # it is loaded by now
+            preprocess(image)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_despite_a_mistyped_tag(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(COLOUR).save(tmp_path / "valid.jpg", exif=exif)
+    entries = struct.pack("<HHIIHHI4s", 274, 3, 1, orientation, 282, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.fromarray(COLOUR).save(tmp_path / "mistyped.jpg", exif=mistyped)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "valid.jpg"))
+    np.testing.assert_allclose(read_pixels(tmp_path / "mistyped.jpg"), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import adapters_lib
 from adapters_lib.runner import data
+from adapters_lib.runner.data.image_index import ImageIndex
+from adapters_lib.runner.options import TableOptions
 
 LABELS = {"001": "cat", "002": "cat", "003": "dog, wild", "004": "dog, wild"}
 
@@ -50,7 +53,7 @@ def test_table_variants_give_the_same_labels(tmp_path, header, row):
         assert get_labels(dataset, dataset.train, dataset.test) == LABELS
 
 
-@pytest.mark.parametrize("label", ["NaN", "#REF!", "#NAME?", "#DIV/0!"])
+@pytest.mark.parametrize("label", ["NA", "null", "NaN", "#REF!", "#NAME?", "#DIV/0!"])
 def test_error_value_is_not_a_class(tmp_path, label):
     save_files(tmp_path, ["1.png", "2.png"], {"a.csv": f"id,label\n1,cat\n2,{label}"})
     with pytest.raises(data.DataError, match="line 3: '2' has no label"):
@@ -111,10 +114,10 @@ def test_kaggle_test_images_without_labels_are_unused(tmp_path):
         ("id,label\n2,a\n3,", "line 3: '3' has no label"),
         ("id,label\n2,a\n2,b", "2.png is 'a' in .*line 2 and 'b' in .*line 3"),
         ("id,label\n2,cat\n3,Cat", "Spell each label one way"),
-        ("id,sex,dx\n2,f,a\n3,f,b\n4,m,b", "from sex, dx. Head their column 'label'"),
-        ("id,label,score\n2,,1\n3,,2", "line 2: '2' has no label"),
+        ("id,sex,dx\n2,f,a\n3,f,b\n4,m,b", "'sex'.*'dx'.* Pass --label-column"),
+        ("id,label,score\n2,,11\n3,,12", "line 2: '2' has no label"),
         ("id,score\n2,0.5\n3,0.5", "has no column of labels"),
-        ("id,label,split\n2,a,holdout", "'holdout' is not train, val or test"),
+        ("id,label,split\n2,a,holdout", "'holdout' in column 3 .* is not train, val or test"),
     ],
 )
 def test_ambiguous_table_names_the_cause(tmp_path, text, message):
@@ -128,9 +131,128 @@ def test_table_beside_class_directories_must_agree_with_them(tmp_path):
     save_files(tmp_path, ["a/1.png", "a/2.png", "b/3.png", "b/4.png"], tables)
     assert data.load_dataset(tmp_path).classes == ["a", "b"]
     (tmp_path / "list.csv").write_text("file,label\n1.png,x\n2.png,y\n3.png,x\n4.png,y")
-    with pytest.raises(data.DataError, match=r"directories and list\.csv give different classes"):
+    with pytest.raises(data.DataError, match=r"directories and .*list\.csv give different classes"):
         data.load_dataset(tmp_path)
     assert data.load_dataset(tmp_path / "list.csv").classes == ["x", "y"]
+    assert data.load_dataset(tmp_path, TableOptions(label_column="label")).classes == ["x", "y"]
+
+
+ORDER = np.random.default_rng(0).permutation(12).tolist()
+EXPECTED = {str(index): ["cat", "dog"][index % 2] for index in range(12)}
+
+
+def format_rows(header, template, indices=ORDER):
+    rows = (
+        template.format(
+            row=row,
+            id=index,
+            label=EXPECTED[str(index)],
+            split="test" if index < 4 else "train",
+            is_train=int(index >= 4),
+            y=100 + index % 3,
+        )
+        for row, index in enumerate(indices)
+    )
+    return "\n".join([header, *rows])
+
+
+def load_numbered(root, tables, **columns):
+    save_files(root, [f"images/{index}.png" for index in range(12)], tables)
+    return data.load_dataset(root, TableOptions(**columns))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "reading"),
+    [
+        ("id,relative_path,label", "{row},images/{id}.png,{label}", "2 ('relative_path')"),
+        ("id,image_id,label", "{row},{id},{label}", "2 ('image_id')"),
+        ("Unnamed: 0,id,label", "{row},{id},{label}", "2 ('id')"),
+        ("", "{row},{id}.png,{label}", "2,"),
+    ],
+)
+def test_row_numbers_are_not_images(tmp_path, capsys, header, row, reading):
+    dataset = load_numbered(tmp_path, {"a.csv": format_rows(header, row)})
+    assert get_labels(dataset, dataset.train, dataset.test) == EXPECTED
+    assert f"images in column {reading}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "role", "value"),
+    [
+        ("id,photo_no,label", "{row},{id},{label}", "image", "photo_no"),
+        ("", "{row},{id},{label}", "image", 2),
+        ("file,diagnosis,x,y", "{id}.png,{label},{row},{y}", "label", "Diagnosis"),
+        ("file,label,a,b", "{id}.png,{label},{split},train", "split", "a"),
+    ],
+)
+def test_flag_settles_an_ambiguous_column(tmp_path, header, row, role, value):
+    tables = {"a.csv": format_rows(header, row)}
+    with pytest.raises(data.DataError, match=f"Pass --{role}-column"):
+        load_numbered(tmp_path, tables)
+    with pytest.raises(data.DataError, match=f"--{role}-column 'other' must be the heading"):
+        load_numbered(tmp_path, tables, **{f"{role}_column": "other"})
+    dataset = load_numbered(tmp_path, tables, **{f"{role}_column": value})
+    assert get_labels(dataset, dataset.train, dataset.test) == EXPECTED
+
+
+def format_part(indices):
+    return format_rows("file,label", "{id}.png,{label}", indices)
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"a.csv": format_rows("file,label,Train/Test", "{id}.png,{label},{split}")},
+        {"a.csv": format_rows("", "{split},{id}.png,{label}")},
+        {"a.csv": format_rows("file,dx,is_training_image", "{id}.png,{label},{is_train}")},
+        {"train.csv": format_part(range(4, 12)), "testset.csv": format_part(range(4))},
+        {"labels.csv": format_part(ORDER), "test.csv": format_rows("file", "{id}.png", range(4))},
+        {"labels.csv": format_part(ORDER), "b.csv": format_rows("file,phase", "{id}.png,{split}")},
+    ],
+)
+def test_test_images_stay_out_of_training(tmp_path, tables):
+    dataset = load_numbered(tmp_path, tables)
+    assert get_labels(dataset, dataset.train) == dict([*EXPECTED.items()][4:])
+    assert get_labels(dataset, dataset.test) == dict([*EXPECTED.items()][:4])
+
+
+@pytest.mark.parametrize("names", [("train.csv", "final.csv"), ("labels.csv", "holdout.csv")])
+def test_table_of_an_unknown_split_is_refused(tmp_path, names):
+    tables = dict(zip(names, map(format_part, (range(4, 12), range(4))), strict=True))
+    with pytest.raises(data.DataError, match="--split-column"):
+        load_numbered(tmp_path, tables)
+
+
+@pytest.mark.parametrize(
+    "row", ["v{index},{label}", "v{index},{label} 1 2 3 4 {label} 5 6 7 {index} "]
+)
+def test_imagenet_layout_takes_validation_labels_from_a_table(tmp_path, row):
+    labels = ["n01440764", "n01443537"] * 2
+    images = [*(f"train/{y}/{i}.JPEG" for i, y in enumerate(labels)), "test/t0.JPEG"]
+    images += [f"val/v{index}.JPEG" for index in range(4)]
+    rows = [row.format(index=index, label=label) for index, label in enumerate(labels)]
+    tables = {"LOC_val_solution.csv": "\n".join(["ImageId,PredictionString", *rows])}
+    with pytest.warns(UserWarning, match="1 images have no label"):
+        dataset = data.load_dataset(save_files(tmp_path, images, tables))
+    assert [*get_labels(dataset, dataset.train).values()] == sorted(labels)
+    assert get_labels(dataset, dataset.test) == {f"v{i}": y for i, y in enumerate(labels)}
+
+
+def test_repeated_file_names_are_found_directly(tmp_path):
+    index = ImageIndex(save_files(tmp_path, [f"c{n}/images/0.png" for n in range(3)], {}))
+    expected = [tmp_path / "c1/images/0.png"]
+    assert index.find("c1/images/0.png") == index.find("0", scope="c1") == expected
+
+
+def test_run_remembers_its_columns(tmp_path, classifier_options):
+    table = format_rows("file,diagnosis,y", "{id}.png,{label},{y}")
+    root = save_files(tmp_path / "data", [f"{n}.png" for n in range(12)], {"a.csv": table})
+    options = classifier_options | {"steps": 1, "method": "clean", "label_column": "diagnosis"}
+    with pytest.raises(data.DataError, match="no label table"):
+        adapters_lib.train_classifier(**options, out=tmp_path / "run")
+    run = adapters_lib.train_classifier(**options | {"data": root}, out=tmp_path / "run")
+    assert run.manifest.classes == ["cat", "dog"]
+    assert adapters_lib.evaluate(run, model=options["model"], suite="pgd20")["samples"] == 4
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from random import Random
 
@@ -10,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from adapters_lib.runner import data
-from adapters_lib.runner.data import augmentation, image_files
+from adapters_lib.runner.data import augmentation
 from adapters_lib.runner.training import TrainingConfig
 from adapters_lib.runner.training.batches import iter_micro_batches
 from tests.helpers import DEVICE
@@ -47,9 +48,9 @@ def test_batches_depend_only_on_seed_and_step(
 def test_cache_keeps_only_the_images_that_fit(image_directory, monkeypatch):
     monkeypatch.setenv("DAC_CACHE_MIB", "1")
     split, decoded = data.load_dataset(image_directory).test, []
-    decode_image = image_files.decode_image
+    load_image = data.ImageFiles.load_image
     monkeypatch.setattr(
-        image_files, "decode_image", lambda *args: decoded.append(args) or decode_image(*args)
+        data.ImageFiles, "load_image", lambda *args: decoded.append(args) or load_image(*args)
     )
     epochs = [split.load_tensors(transform=data.ImageTransform(224))[0] for _ in range(3)]
     assert len(decoded) == 12 + 2 * (12 - 2**20 // (3 * 224**2))
@@ -73,6 +74,15 @@ def test_prefetch_is_bounded_and_propagates_errors(monkeypatch):
     with pytest.raises(data.DataError, match="corrupt"):
         next(batches)
     assert not [thread for thread in threading.enumerate() if "dac-loader" in thread.name]
+
+
+def test_prefetch_keeps_the_thread_count_of_later_threads(monkeypatch, request):
+    monkeypatch.setenv("DAC_WORKERS", "2")
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    list(data.prefetch_batches([lambda: (torch.zeros(1), torch.zeros(1))], "cpu"))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == 2
 
 
 def test_invalid_worker_count_names_the_variable(monkeypatch):

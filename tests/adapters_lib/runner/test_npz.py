@@ -34,15 +34,6 @@ def test_supported_layouts_give_the_same_tensors(tmp_path, names, images, labels
     assert (len(dataset.train), len(dataset.classes)) == (12, 4)
 
 
-def test_large_array_is_memory_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(data.npz, "_MMAP_MIN_BYTES", 1000)
-    arrays = {"x_train": IMAGES, "y_train": LABELS, "x_test": ~IMAGES[:4], "y_test": LABELS[:4]}
-    dataset = save_and_load(tmp_path, **arrays, class_names=list("abcd"))
-    assert isinstance(dataset.train.images.array, np.memmap)
-    assert torch.allclose(1 - dataset.train[:4].load_tensors()[0], dataset.test.load_tensors()[0])
-    assert dataset.classes == list("abcd")
-
-
 def test_unsplit_file_gets_disjoint_splits(tmp_path):
     dataset = save_and_load(tmp_path, images=IMAGES[..., 0], labels=LABELS)
     assert (len(dataset.train), len(dataset.test), dataset.train.shape) == (16, 4, (1, 6, 5))

@@ -6,9 +6,14 @@ import unicodedata
 import numpy as np
 import pytest
 import scipy.io
+import torch
 from PIL import Image
+from timm.data import ImageNetInfo
+from torch import nn
 from torchvision import datasets
 
+import adapters_lib
+from adapters_lib.classifier.evaluation import _list_aliases
 from adapters_lib.runner import data
 from adapters_lib.runner.data import read_class_names
 from tests.adapters_lib.tiny import COLOURS, save_images
@@ -107,8 +112,38 @@ def test_load_with_classes_matches_by_name(tmp_path):
     save_images(tmp_path, {"": 2}, {"Red": 0, "sky_blue": 0})
     name_lists = list(COLOURS), ["sky blue", "grass", "cherry"]
     assert data.load_with_classes(tmp_path, name_lists).labels.tolist() == [2, 2, 0, 0]
-    with pytest.raises(data.DataError, match="does not know sky_blue"):
+    with pytest.raises(data.DataError, match="no output named sky_blue"):
         data.load_with_classes(tmp_path, name_lists[:1])
+
+
+def test_imagenet_names_keep_their_case_and_repeated_ones_are_refused(tmp_path):
+    name_lists = _list_aliases(list(ImageNetInfo().label_descriptions()))
+    names = {"Cardigan": 264, "Great_White_Shark": 2, "maillot": 638, "n02012849": 134}
+    save_images(tmp_path / "a", {"": 1}, dict.fromkeys(names, 100))
+    assert data.load_with_classes(tmp_path / "a", name_lists).labels.tolist() == [*names.values()]
+    save_images(tmp_path / "b", {"": 1}, {"cardigan": 100})
+    assert data.load_with_classes(tmp_path / "b", name_lists).labels.tolist() == [474]
+    for name, outputs in {"crane": "134, 517", "CARDIGAN": "264, 474"}.items():
+        root = save_images(tmp_path / name, {"": 1}, {name: 100})
+        with pytest.raises(data.DataError, match=rf"{name} \({outputs}\) .* --class-names"):
+            data.load_with_classes(root, name_lists)
+
+
+def test_two_classes_cannot_share_an_output(tmp_path):
+    save_images(tmp_path, {"": 1}, {"sky blue": 100, "sky_blue": 100})
+    with pytest.raises(data.DataError, match="ambiguous"):
+        data.load_with_classes(tmp_path, [["red", "Sky blue"]])
+
+
+@pytest.mark.parametrize("names", [("2", "10"), ("Zebra", "ant")])
+def test_unnamed_outputs_need_an_unambiguous_class_order(tmp_path, names):
+    save_images(tmp_path, {"": 2}, dict(zip(names, ((200, 0, 0), (0, 200, 0)), strict=True)))
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2, bias=False))
+    model[2].weight.data = torch.eye(3)[[1, 0]]
+    options = {"model": model, "data": tmp_path, "suite": "pgd20"}
+    with pytest.raises(ValueError, match=r"is ambiguous.* --class-names"):
+        adapters_lib.evaluate(**options)
+    assert adapters_lib.evaluate(**options, class_names=names[::-1])["clean_accuracy"] == 1
 
 
 @pytest.mark.parametrize("saved", ["chat\nchien é", "\ufeffchat \r\nchien\u00a0e\u0301\r\n\r\n"])

@@ -1,10 +1,13 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
+import adapters_lib
 from adapters_lib.runner import data
 from tests.adapters_lib.runner.test_sources import get_paths
 from tests.adapters_lib.tiny import save_images
@@ -39,6 +42,54 @@ def test_similar_jpegs_are_not_copies(tmp_path):
             Image.fromarray(pixels).save(tmp_path / name / f"{index}.jpg")
     dataset = data.load_dataset(tmp_path)
     assert len(torch.cat([dataset.train.groups, dataset.test.groups]).unique()) == 8
+
+
+def save_photos(root, transform=lambda image: image, suffix=".png", **options):
+    """Save 8 crops of each of two real photos, as two classes."""
+    for name, photo in zip("ab", load_sample_images().images, strict=True):
+        (root / name).mkdir(parents=True)
+        for index in range(8):
+            crop = Image.fromarray(photo[200:296, 100 + 40 * index :][:, :96])
+            transform(crop).save(root / name / f"{index}{suffix}", **options)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("transform", "suffix"),
+    [
+        (lambda image: image, ".webp"),
+        (lambda image: image.resize((32, 32)), ".jpg"),
+        (lambda image: image.resize((200, 150), Image.Resampling.NEAREST), ".png"),
+    ],
+)
+def test_reencoded_and_resized_copies_leave_the_test_split(tmp_path, transform, suffix):
+    save_photos(tmp_path / "test", transform, suffix)
+    save_photos(tmp_path / "train").joinpath("a/3.png").unlink()
+    with pytest.warns(UserWarning, match="15 test images are excluded"):
+        assert [path.stem for path in get_paths(data.load_dataset(tmp_path).test)] == ["3"]
+
+
+def test_evaluation_excludes_copies_of_the_images_of_a_run(tmp_path, classifier_options):
+    options = classifier_options | {"data": save_photos(tmp_path / "a"), "steps": 1}
+    run = adapters_lib.train_classifier(**options, method="clean", out=tmp_path / "run")
+    copies = save_photos(tmp_path / "b", lambda image: image.resize((64, 64)), ".jpg")
+    shutil.rmtree(options["data"])
+    with pytest.warns(UserWarning, match="12 images are excluded"):
+        result = adapters_lib.evaluate(run, model=options["model"], data=copies, suite="pgd20")
+    assert result["samples"] == 4
+
+
+@pytest.mark.parametrize("name", ["clip-1", "clip-2"])
+def test_hashes_of_earlier_runs_exclude_exact_copies(image_directory, name):
+    run = adapters_lib.Run.open(Path(__file__).parents[1] / "formats" / name)
+    split = data.load_unlabelled([image_directory / "train/blue"])  # the runs have four of these
+    with pytest.warns(UserWarning, match="^4 images are excluded"):
+        assert len(data.exclude_seen_images(split, run, ["trained"])) == 8
+
+
+def test_handwritten_digits_have_no_copies():
+    dataset = data.load_dataset("digits")
+    assert len(torch.cat([dataset.train.groups, dataset.test.groups]).unique()) == 1797
 
 
 def test_copies_with_different_labels_stay_in_training(tmp_path):

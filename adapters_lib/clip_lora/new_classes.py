@@ -1,18 +1,11 @@
 """Giving a run other classes than it was trained on, which a CLIP model knows by name alone."""
 
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from adapters_lib.runner.data.class_names import (
-    format_names,
-    match_names,
-    normalize_name,
-    read_class_names,
-    read_name_list,
-)
+from adapters_lib.runner import data
 from adapters_lib.runner.storage import Run
 
 
@@ -32,14 +25,14 @@ def replace_classes(
     manifest = run.manifest
     classes, names = manifest.classes, manifest.class_names
     if data_classes:
-        known = dict(zip(map(normalize_name, [*names, *classes]), names * 2, strict=True))
-        data_names = [known.get(normalize_name(name), name) for name in data_classes]
-        if class_names:
-            classes, names = data_classes, _pair_names(class_names, data_classes, data_names)
-        elif any(normalize_name(name) not in known for name in data_classes):
-            classes, names = data_classes, data_names
+        outputs = data.find_outputs(data_classes, (classes, names))
+        pairs = zip(data_classes, outputs, strict=True)
+        aliases = [names[min(found)] if len(found) == 1 else name for name, found in pairs]
+        if class_names or not all(outputs):
+            classes = data_classes
+            names = _pair_names(class_names, classes, aliases) if class_names else aliases
     elif class_names:
-        classes = names = read_given_names(class_names)
+        classes = names = data.read_given_names(class_names)
     if names != manifest.class_names:
         if len(names) < 2:
             raise ValueError(f"The only class is {names[0]!r}. Pass two or more --class-names.")
@@ -56,30 +49,14 @@ def warn_on_numeric_names(names: Sequence[str]) -> None:
         )
 
 
-def read_given_names(values: Sequence[str]) -> list[str]:
-    if len(values) == 1:
-        if not (path := Path(values[0]).expanduser()).is_file():
-            raise ValueError(
-                f"--class-names {values[0]!r} is not a file. Pass a text file with one name per "
-                "line, or two or more names, separated by spaces."
-            )
-        values = read_name_list(path)
-    names = [" ".join(unicodedata.normalize("NFC", value).split()) for value in values]
-    if not any(names):
-        raise ValueError("--class-names has no names. Pass two or more.")
-    return [name for name in names if name]
-
-
 def _pair_names(values: Sequence[str], classes: list[str], aliases: list[str]) -> list[str]:
     """Return a name for each of `classes`, which the run calls `aliases`, then any others."""
-    names = read_given_names(values)
-    name_by_key = {normalize_name(name): name for name in names}
+    names = data.read_given_names(values)
     for keys in (classes, aliases):
-        if all(normalize_name(key) in name_by_key for key in keys):
-            matched = [name_by_key[normalize_name(key)] for key in keys]
+        outputs = data.find_outputs(keys, [names])
+        if all(len(found) == 1 for found in outputs):
+            matched = [names[min(found)] for found in outputs]
             return matched + [name for name in names if name not in matched]
     if len(values) == 1:
-        return read_class_names(Path(values[0]).expanduser(), classes)
-    if len(names) != len(classes):
-        raise ValueError(f"Pass --class-names for each of the data's: {format_names(classes)}.")
-    return match_names("--class-names", names, classes)
+        return data.read_class_names(Path(values[0]), classes)
+    return data.pair_names("--class-names", names, classes)
