@@ -1,1 +1,1 @@
-"""`Curriculum(attack)` with no other argument, against fixed-strength training on seven tasks."""
+"""`Curriculum(attack)` with no other argument, against fixed-strength training on small tasks."""

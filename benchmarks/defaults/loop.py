@@ -1,93 +1,68 @@
-"""The training loop that every method runs in. It adds no host synchronisation to a step."""
+"""The training loop that every method runs in."""
 
-import copy
+import time
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
+from torch.nn import functional
 
 import dac
-from adapters_lib.runner.hardware import ExecutionContext
-from adapters_lib.runner.training import Batch
-from benchmarks.defaults.methods import Method
-from benchmarks.defaults.tasks import Task, TaskData
+from benchmarks.defaults.methods import Method, adapt_model
+from benchmarks.defaults.models import PretrainedResNet
+from benchmarks.defaults.tasks import Examples, Task
 from benchmarks.harness.benchmark import Record
-from benchmarks.harness.measurement import time_call
-
-_WARM_UP_STEPS = 5
 
 
-def run_method(
-    initial_model: nn.Module,
-    task: Task,
-    task_data: TaskData,
-    method: Method,
-    context: ExecutionContext,
-    seed: int,
-) -> Record:
-    """Train a copy of `initial_model`, after a warm-up on another copy, and evaluate it."""
-    for run_task in (task.with_steps(min(_WARM_UP_STEPS, task.config.steps)), task):
-        model = copy.deepcopy(initial_model).to(context.device)
-        costs = train_model(model, run_task, task_data, method, context, seed)
-    task.finalize_model(model)
-    with context.autocast():
+def run_method(method: Method, task: Task, train: Examples, test: Examples, seed: int) -> Record:
+    """Train a new model, and evaluate it by the default suite."""
+    torch.manual_seed(seed)
+    model = task.build_model(train[0].shape[1:], task.output_count)
+    # oneDNN's overhead per call doubles the time of the smallest convolutions.
+    with torch.backends.mkldnn.flags(enabled=isinstance(model, PretrainedResNet)):
+        costs = train_model(model, method, task, train, seed)
         result = dac.evaluate(
-            model.eval(),
-            *task_data.test,
+            adapt_model(model, task).eval(),
+            *test,
             eps=task.eps,
             norm=task.norm,
-            batch_size=task.evaluation_batch_size,
+            batch_size=len(test[0]),
             progress=False,
         )
     accuracies = {"clean": result.clean_accuracy, "robust": result.robust_accuracy}
     return accuracies | costs | {"samples": result.samples, "warnings": result.warnings}
 
 
-def train_model(
-    model: nn.Module,
-    task: Task,
-    task_data: TaskData,
-    method: Method,
-    context: ExecutionContext,
-    seed: int,
-) -> Record:
-    """Train `model` in place. Return the attack passes per sample and the loop's seconds."""
-    torch.manual_seed(seed)
-    (images, labels), config = task_data.train, task.config
-    batch_indices = sample_batch_indices(len(labels), task, seed).to(context.device)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, scheduler = config.build_optimizer(model)
+def train_model(model: nn.Module, method: Method, task: Task, train: Examples, seed: int) -> Record:
+    """Train `model` in place. Return the attack passes per sample and the loop's CPU seconds."""
+    (images, labels), classifier = train, adapt_model(model, task)
+    batch_indices = sample_batch_indices(labels, task, seed)
+    weight = torch.tensor(task.class_weights, dtype=torch.float) if task.class_weights else None
+    optimizer = optim.AdamW(model.parameters(), task.lr, fused=True)
+    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, task.lr, total_steps=task.steps)
     attack = method(model.train(), task)
-
-    def run_attack(x: Tensor, y: Tensor) -> tuple[Tensor, int]:
-        if isinstance(attack, dac.Curriculum):
-            return attack(x, y), attack.last.passes
-        with dac.count_passes(model) as counter:
-            return attack(x, y), counter.count
-
-    def run_step(indices: Tensor) -> int:
-        x, y = images[indices], labels[indices]
-        with context.autocast():
-            attacked, pass_count = run_attack(x, y)
-            loss, _ = task.objective(model).compute_loss(Batch(x, y), attacked)
-        optimizer.zero_grad()
-        loss.backward()
-        if config.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, config.clip_norm)
-        optimizer.step()
-        scheduler.step()
-        if isinstance(attack, dac.Curriculum):
-            attack.step()
-        return pass_count
-
-    seconds, pass_count = time_call(lambda: sum(map(run_step, batch_indices)))
-    return {"passes": pass_count / batch_indices.numel(), "seconds": seconds}
+    with dac.count_passes(model) as counter:
+        start_time = time.process_time()
+        for indices in batch_indices:
+            x, y = images[indices], labels[indices]
+            loss = functional.cross_entropy(classifier(attack(x, y)), y, weight)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            if isinstance(attack, dac.Curriculum):
+                attack.step()
+        seconds = time.process_time() - start_time
+    # The weight update is one of the counted passes.
+    return {"passes": counter.count / batch_indices.numel() - 1, "seconds": seconds}
 
 
-def sample_batch_indices(sample_count: int, task: Task, seed: int) -> Tensor:
-    """Return steps x batch_size indices: consecutive shuffles of `range(sample_count)`."""
-    generator = torch.Generator().manual_seed(seed)
-    total = task.config.steps * task.config.batch_size
-    epochs = [
-        torch.randperm(sample_count, generator=generator) for _ in range(0, total, sample_count)
-    ]
-    return torch.cat(epochs)[:total].view(task.config.steps, -1)
+def sample_batch_indices(labels: Tensor, task: Task, seed: int) -> Tensor:
+    """Return steps x batch_size indices: consecutive shuffles, or draws by class frequency."""
+    generator, total = torch.Generator().manual_seed(seed), task.steps * task.batch_size
+    if task.class_weights:
+        frequencies = 1 / torch.tensor(task.class_weights)[labels]
+        indices = torch.multinomial(frequencies, total, replacement=True, generator=generator)
+    else:
+        starts = range(0, total, len(labels))
+        indices = torch.cat([torch.randperm(len(labels), generator=generator) for _ in starts])
+    return indices[:total].view(task.steps, -1)

@@ -10,65 +10,77 @@ import torchattacks
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.runner.training import Attack
 from benchmarks.baselines import published
+from benchmarks.defaults.models import LogitsAdapter
 from benchmarks.defaults.tasks import Task
 
+type Attack = Callable[[Tensor, Tensor], Any]
 type Method = Callable[[nn.Module, Task], Attack]
+type Baseline = Callable[[nn.Module, Task, float], Attack]
+"""Takes a model that returns class logits, the task and eps."""
 
 _RAMP_FRACTION = 0.3
 
 
-def build_pgd(model: nn.Module, task: Task, steps: int = 10, step_fraction: float = 1 / 4) -> Any:
+def adapt_model(model: nn.Module, task: Task) -> nn.Module:
+    """Return a model that outputs class logits, and shares its weights with `model`."""
+    return LogitsAdapter(model, task.compute_logits) if task.compute_logits else model
+
+
+def build_pgd_10(model: nn.Module, task: Task, eps: float) -> Any:
     attack_class = torchattacks.PGD if task.norm == "linf" else torchattacks.PGDL2
-    return attack_class(model, task.eps, alpha=step_fraction * task.eps, steps=steps)
+    return attack_class(model, eps, alpha=eps / 4, steps=10)
 
 
-def build_ramped_pgd(model: nn.Module, task: Task) -> Attack:
-    pgd = build_pgd(model, task)
-    fractions = map(dac.schedules.ramp(math.ceil(_RAMP_FRACTION * task.config.steps)), count())
+def build_n_fgsm(model: nn.Module, task: Task, eps: float) -> Attack:
+    build = published.build_n_fgsm if task.norm == "linf" else published.build_l2_n_fgsm
+    return build(model, eps)
+
+
+def build_fixed_steps(model: nn.Module, task: Task, eps: float, steps: int) -> Attack:
+    return dac.PGD(model, eps, steps=steps, norm=task.norm)
+
+
+def build_constant(baseline: Baseline, model: nn.Module, task: Task) -> Attack:
+    return baseline(adapt_model(model, task), task, task.eps)
+
+
+def build_ramped(baseline: Baseline, model: nn.Module, task: Task) -> Attack:
+    fractions = map(dac.schedules.ramp(math.ceil(_RAMP_FRACTION * task.steps)), count())
+    build_attack = partial(baseline, adapt_model(model, task), task)
+    full_attack = build_attack(task.eps)
 
     def attack(x: Tensor, y: Tensor) -> Any:
-        pgd.eps = task.eps * next(fractions)
-        pgd.alpha = pgd.eps / 4
-        return pgd(x, y)
+        fraction = next(fractions)
+        return (full_attack if fraction == 1 else build_attack(fraction * task.eps))(x, y)
 
     return attack
 
 
-def build_n_fgsm(model: nn.Module, task: Task) -> Attack:
-    build = published.build_n_fgsm if task.norm == "linf" else published.build_l2_n_fgsm
-    return build(model, task.eps)
+def build_curriculum(model: nn.Module, task: Task) -> Attack:
+    return dac.Curriculum(dac.PGD(model, task.eps, norm=task.norm, **task.attack_options))
 
 
-def build_curriculum(model: nn.Module, task: Task, duration_factor: float | None = None) -> Attack:
-    """Return the default curriculum, with a duration of `duration_factor` times the run, if any."""
-    attack = dac.PGD(model, task.eps, norm=task.norm)
-    if duration_factor is None:
-        return dac.Curriculum(attack)
-    return dac.Curriculum(attack, math.ceil(duration_factor * task.config.steps))
+def build_wrapped_curriculum(model: nn.Module, task: Task) -> Attack:
+    return dac.Curriculum(build_constant(build_pgd_10, model, task))
 
 
-REFERENCE = "pgd-10"
-RIVALS: frozendict[str, Method] = frozendict(
+REFERENCES = "pgd-10", "pgd-10-ramp"
+FIXED_STEPS = frozendict({f"steps-{steps}": steps for steps in (1, 2, 3, 5, 7)})
+BASELINES: frozendict[str, Baseline] = frozendict(
     {
-        REFERENCE: build_pgd,
-        "pgd-10-ramp": build_ramped_pgd,
-        "pgd-2": partial(build_pgd, steps=2, step_fraction=1),
+        "pgd-10": build_pgd_10,
         "n-fgsm": build_n_fgsm,
+        **{name: partial(build_fixed_steps, steps=steps) for name, steps in FIXED_STEPS.items()},
     }
+)
+CURRICULA: frozendict[str, Method] = frozendict(
+    {"dac": build_curriculum, "dac-torchattacks": build_wrapped_curriculum}
 )
 METHODS: frozendict[str, Method] = frozendict(
     {
-        **RIVALS,
-        "dac": build_curriculum,
-        "dac-duration": partial(build_curriculum, duration_factor=1),
-        "dac-duration-short": partial(build_curriculum, duration_factor=0.1),
-        "dac-duration-long": partial(build_curriculum, duration_factor=10),
-        "dac-torchattacks": lambda model, task: dac.Curriculum(build_pgd(model, task)),
-        "dac-bim": lambda model, task: dac.Curriculum(
-            torchattacks.BIM(model, task.eps, alpha=task.eps / 4, steps=10)
-        ),
+        **{name: partial(build_constant, baseline) for name, baseline in BASELINES.items()},
+        **{f"{name}-ramp": partial(build_ramped, baseline) for name, baseline in BASELINES.items()},
+        **CURRICULA,
     }
 )
-LINF_ONLY_METHODS = frozenset({"dac-bim"})

@@ -1,165 +1,167 @@
-"""The tasks: each is a model, a dataset, an optimiser, an objective and a threat."""
+"""The tasks: each is a model, a dataset, a training length and a threat."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import timm
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-import dac
-from adapters_lib.clip_lora.classifier import ClipClassifier
-from adapters_lib.clip_lora.training import ClipMethod, build_training_config
-from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data
-from adapters_lib.runner.options import Options
-from adapters_lib.runner.training import Method, TrainingConfig, build_small_cnn
-from benchmarks.harness.models import CLIP_DEFAULTS
+from benchmarks.defaults.models import (
+    PretrainedResNet,
+    PrototypeDistances,
+    build_cnn,
+    build_mlp,
+    build_segmenter,
+)
 
-type Norm = Literal["linf", "l2"]
-
-
-class TaskSources(Options):
-    data_directory: Path = Path("data")
-    """The directory with cifar10.npz, svhn.npz, gtsrb.npz and caltech101/."""
-    resnet_weights: str = "resnet18.tv_in1k"
-    """A timm name, or a file of ResNet-18 weights."""
-    clip_weights: str = "openai"
-    """An open_clip tag of ViT-B/32, a file of OpenAI's weights, or an open_clip directory."""
-    samples: int = 1000
-    """The maximum number of images to evaluate on."""
-    validation: bool = False
-    """Evaluate on a held-out quarter of the training images. Use it for any tuning."""
-
-
-@dataclass(frozen=True)
-class TaskData:
-    """(images in [0, 1], labels) for each split, on the device."""
-
-    train: tuple[Tensor, Tensor]
-    test: tuple[Tensor, Tensor]
-    class_names: list[str]
+type Examples = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Task:
-    """One training problem.
+    """One training problem, under AdamW on a one-cycle schedule.
 
     Attributes:
-        source: A path under `TaskSources.data_directory`, or None for the built-in digits.
-        config: The steps, batch size, optimiser, schedule and transform of the training images.
-        objective: Builds the `Method` that has the loss, from the model.
-        shots: Training images per class.
-        finalize_model: Called on the trained model, before its evaluation.
+        source: "digits", or a file under the data directory.
+        build_model: Takes the shape of one image and the number of outputs.
+        is_held_out: The rule was not tuned on this task, which is evaluated on test images. The
+            other tasks are evaluated on a third of the training images, which they do not train on.
+        relabel: (images, class indices) -> the targets, which have `output_count` classes.
+        compute_logits: Converts the model's outputs to class logits, unless they already are.
+        attack_options: What a user must pass to `dac.PGD` for such outputs.
+        class_weights: The weights in the training loss. Classes are sampled in inverse proportion.
+        sample_count: The maximum number of images to evaluate on.
     """
 
-    source: str | None
-    build_model: Callable[[TaskData, TaskSources], nn.Module]
-    config: TrainingConfig
+    source: str
+    build_model: Callable[[Sequence[int], int], nn.Module]
     eps: float
-    norm: Norm = "linf"
-    objective: Callable[[Any], Method] = Method
-    shots: int | Literal["all"] = "all"
-    finalize_model: Callable[[Any], None] = lambda model: None
-    evaluation_batch_size: int = 1000
+    steps: int
+    batch_size: int
+    _: KW_ONLY
+    is_held_out: bool = False
+    norm: Literal["linf", "l2"] = "linf"
+    lr: float = 1e-2
+    image_size: int = 8
+    output_count: int = 10
+    relabel: Callable[[Tensor, Tensor], Tensor] = lambda images, labels: labels
+    compute_logits: Callable[[Tensor], Tensor] | None = None
+    attack_options: Mapping[str, Any] = field(default_factory=dict)
+    class_weights: Sequence[float] | None = None
+    sample_count: int = 1000
 
-    def with_steps(self, steps: int) -> Self:
-        return replace(self, config=replace(self.config, steps=steps))
+    def load_examples(self, data_directory: Path) -> tuple[Examples, Examples]:
+        """Return (images in [0, 1], targets) to train on, and to evaluate on."""
+        is_file = self.source != "digits"
+        dataset = data.load_dataset(data_directory / self.source if is_file else self.source)
+        x, y = self._load_split(dataset.train)
+        if self.is_held_out:
+            test_x, test_y = self._load_split(dataset.test)
+        else:
+            count = len(x) // 3
+            x, y, test_x, test_y = x[count:], y[count:], x[:count], y[:count]
+        return (x, y), (test_x[: self.sample_count], test_y[: self.sample_count])
 
-    def load_dataset(self, sources: TaskSources) -> data.Dataset:
-        dataset = data.load_dataset(
-            "digits" if self.source is None else sources.data_directory / self.source
-        )
-        if sources.validation:
-            return data.hold_out_test_split(dataset.train, dataset.classes)
-        return dataset
-
-    def load_data(self, sources: TaskSources, device: torch.device) -> TaskData:
-        dataset, transform = self.load_dataset(sources), self.config.transform
-        resize = data.ImageTransform(transform.size) if transform else None
-        split = dataset.sample_few_shot(self.shots, seed=0)[0]
-        if transform != resize:
-            # Augment one image per training sample in advance, to keep PIL out of the timed loop.
-            split = split[torch.arange(self.config.steps * self.config.batch_size) % len(split)]
-        with dac.fork_rng(torch.device("cpu"), seed=0):
-            train = split.load_tensors(device, transform)
-        test = dataset.test.sample(sources.samples).load_tensors(device, resize)
-        return TaskData(train, test, dataset.classes)
-
-
-class PretrainedResNet(nn.Module):
-    """An ImageNet ResNet-18 with a new head, which normalises its inputs."""
-
-    def __init__(self, task_data: TaskData, sources: TaskSources, *, freeze_norms: bool) -> None:
-        super().__init__()
-        weights = sources.resnet_weights
-        is_file = Path(weights).is_file()
-        self.freeze_norms = freeze_norms
-        self.resnet = timm.create_model(
-            "resnet18" if is_file else weights,
-            pretrained=True,
-            pretrained_cfg_overlay={"file": weights} if is_file else None,
-            num_classes=len(task_data.class_names),
-        )
-        self.mean, self.std = (
-            nn.Buffer(torch.tensor(self.resnet.pretrained_cfg[key]).view(3, 1, 1))
-            for key in ("mean", "std")
-        )
-        self.train()
-
-    def forward(self, x: Tensor) -> Any:
-        return self.resnet((x - self.mean) / self.std)
-
-    def train(self, mode: bool = True) -> Self:
-        # An override, because torchattacks calls train() after every attack. The norms are the
-        # only layers of a ResNet-18 that depend on the mode.
-        self.training = mode
-        self.resnet.train(mode and not self.freeze_norms)
-        return self
+    def _load_split(self, split: data.Split) -> Examples:
+        images, labels = split.load_tensors()
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        images = functional.adaptive_avg_pool2d(images[order], self.image_size).contiguous()
+        return images, self.relabel(images, labels[order])
 
 
-def build_cnn(task_data: TaskData, sources: TaskSources) -> nn.Module:
-    return build_small_cnn(task_data.train[0].shape[1], len(task_data.class_names))
+def _compute_distance_loss(distances: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(-distances, labels, reduction="none")
 
 
-def build_clip(task_data: TaskData, sources: TaskSources) -> nn.Module:
-    # A weights file does not record its activation.
-    name = "ViT-B-32-quickgelu" if Path(sources.clip_weights).is_file() else "ViT-B-32"
-    pretrained = backbone.load_backbone(name, sources.clip_weights)
-    model = ClipClassifier(pretrained, task_data.class_names, CLIP_DEFAULTS.prompt)
-    model.add_adapters(CLIP_DEFAULTS)
-    return model
+def _compute_binary_logits(logits: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(logits), logits], 1)
 
 
-_FINE_TUNING = TrainingConfig(150, 32, lr=3e-4, transform=data.ImageTransform(64))
-_CLIP = CLIP_DEFAULTS.model_copy(
-    update={"steps": 120, "batch_size": 16, "flip": True, "augment": True}
-)
+def _compute_label_bits(images: Tensor, labels: Tensor) -> Tensor:
+    return labels[:, None] >> torch.arange(4) & 1
+
+
+def _compute_intensity_classes(images: Tensor, labels: Tensor) -> Tensor:
+    return torch.bucketize(images[:, 0], torch.tensor([0.2, 0.7]))
+
+
+_build_batch_norm_cnn = partial(build_cnn, norm=nn.BatchNorm2d)
+_build_resnet = partial(PretrainedResNet, stage_count=1)
+_FINE_TUNING: dict[str, Any] = {"image_size": 16, "lr": 2e-3, "sample_count": 400}
 
 TASKS: frozendict[str, Task] = frozendict(
     {
-        "cifar10": Task("cifar10.npz", build_cnn, TrainingConfig(624, 128), 8 / 255),
-        "svhn": Task("svhn.npz", build_cnn, TrainingConfig(400, 128), 8 / 255),
-        "digits": Task(None, build_cnn, TrainingConfig(600, 128), 0.3),
-        "l2": Task("gtsrb.npz", build_cnn, TrainingConfig(400, 128), 0.5, "l2"),
+        "digits-gelu": Task("digits", partial(build_cnn, activation=nn.GELU), 0.3, 400, 32),
+        "digits-batch-norm": Task("digits", _build_batch_norm_cnn, 0.3, 300, 32),
+        "digits-l2": Task(
+            "digits", partial(build_mlp, widths=(64, 64), norm=nn.LayerNorm), 1, 300, 64, norm="l2"
+        ),
+        "svhn": Task(
+            *("svhn.npz", _build_batch_norm_cnn, 8 / 255, 400, 32),
+            lr=5e-3,
+            image_size=16,
+            sample_count=600,
+        ),
+        "cifar10": Task(
+            "cifar10.npz",
+            partial(build_cnn, activation=nn.SiLU, norm=partial(nn.GroupNorm, 2)),
+            *(4 / 255, 200, 64),
+        ),
+        "short-run": Task("cifar10.npz", build_mlp, 8 / 255, 142, 128, lr=3e-3),
+        "imbalanced": Task(
+            *("digits", build_mlp, 0.1, 400, 128),
+            output_count=2,
+            relabel=lambda images, labels: labels // 5,
+            class_weights=(1, 49),
+        ),
+        "custom-loss": Task(
+            *("digits", PrototypeDistances, 0.15, 300, 64),
+            compute_logits=torch.neg,
+            attack_options={"loss": _compute_distance_loss},
+        ),
+        "multi-label": Task(
+            *("digits", partial(build_mlp, activation=nn.Tanh), 0.15, 300, 64),
+            output_count=4,
+            relabel=_compute_label_bits,
+            compute_logits=_compute_binary_logits,
+        ),
         "frozen-norms": Task(
-            "caltech101", partial(PretrainedResNet, freeze_norms=True), _FINE_TUNING, 4 / 255
+            *("cifar10.npz", partial(_build_resnet, freeze_norms=True), 8 / 255, 150, 16),
+            **_FINE_TUNING,
+        ),
+        "digits-wide": Task(
+            *("digits", partial(build_cnn, width=16, activation=nn.Mish), 0.28, 300, 16),
+            is_held_out=True,
+        ),
+        "svhn-mlp": Task(
+            *("svhn.npz", partial(build_mlp, widths=(128, 64), norm=nn.BatchNorm1d)),
+            *(6 / 255, 400, 64),
+            is_held_out=True,
+        ),
+        "gtsrb-l2": Task(
+            *("gtsrb.npz", _build_batch_norm_cnn, 0.25, 300, 32),
+            is_held_out=True,
+            norm="l2",
+            image_size=16,
+            output_count=43,
+            sample_count=600,
+        ),
+        "segmentation": Task(
+            *("digits", build_segmenter, 0.2, 150, 16),
+            is_held_out=True,
+            output_count=3,
+            relabel=_compute_intensity_classes,
+            sample_count=100,
         ),
         "trainable-norms": Task(
-            "caltech101", partial(PretrainedResNet, freeze_norms=False), _FINE_TUNING, 4 / 255
-        ),
-        "clip": Task(
-            "caltech101",
-            build_clip,
-            build_training_config(_CLIP, data.ImageTransform(224)),
-            2 / 255,
-            objective=partial(ClipMethod, config=_CLIP),
-            shots=4,
-            finalize_model=lambda model: model.scale_update(_CLIP.keep),
-            evaluation_batch_size=128,
+            *("cifar10.npz", partial(_build_resnet, freeze_norms=False), 4 / 255, 120, 16),
+            is_held_out=True,
+            **_FINE_TUNING,
         ),
     }
 )
