@@ -200,6 +200,11 @@ class Batch:
         return self.output
 
     @cached_property
+    def clean(self) -> Self:
+        """The batch at `x0`."""
+        return self.moved_unchecked(self.x0)
+
+    @cached_property
     def output(self) -> Tensor:
         """The task's output at `x`."""
         if self._parent:

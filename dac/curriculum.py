@@ -41,8 +41,8 @@ class Curriculum:
 
     Args:
         attack: `dac.PGD`, a torchattacks object, a `Rerun` or any `Potency`.
-        duration: The run's length in optimiser steps. The default rule takes it as a hint, and
-            the paper's rule reaches full strength there.
+        duration: The run's length in optimiser steps. The default rule warns there if eps is
+            still reduced, and the paper's rule reaches full strength there.
         rule: A `dac.rules.Rule`, in place of the arguments that build one.
         c_max: Follow the paper: absolute FOSC, under a threshold that falls linearly from this.
         schedule: Any function from step to threshold, in place of `duration` and `c_max`. It
@@ -188,7 +188,7 @@ class Curriculum:
 
     @property
     def threshold(self) -> float:
-        """The score below which a sample's attack stops. Zero means full strength."""
+        """The score that counts as sufficient, which the default rule finds in its checks."""
         return self.rule.create_policy(self._step, self._get_potency()).config.threshold
 
     def step(self) -> None:
@@ -217,10 +217,11 @@ class Curriculum:
                 f"A state with keys {list(state)[:5]} is not a curriculum's. "
                 "Pass what Curriculum.state_dict() returned."
             )
-        state = state if "rule" in state else _migrate_format_1(state)
-        self._step, self._call_counts = int(state["step"]), [0, *map(int, state["calls"])]
+        # Format 1 has one call count, and no rule's state.
+        calls = state["calls"] if "rule" in state else [state["calls"]] * (_MODE_COUNT - 1)
+        self._step, self._call_counts = int(state["step"]), [0, *map(int, calls)]
         self._statistics = {}
-        self.rule.load_state_dict(state["rule"])
+        self.rule.load_state_dict(state.get("rule", {}))
         self.rule.eps_scheduler.load_state_dict(state.get("eps", {}))
 
     def _get_potency(self) -> Potency:
@@ -228,13 +229,3 @@ class Curriculum:
 
     def _resolve_threat(self, potency: Potency) -> Threat:
         return resolve_threat(potency.threat, self._threat, self._normalization)
-
-
-def _migrate_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 has one call count, and the default rule's state as "trusting"."""
-    rule_state = {"level_count": 1 if state.get("trusting") else None}
-    return {
-        "step": state["step"],
-        "calls": [state["calls"]] * (_MODE_COUNT - 1),
-        "rule": rule_state,
-    }

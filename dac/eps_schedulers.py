@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,11 @@ from torch import Tensor
 from dac.batch import Batch
 from dac.schedules import Schedule
 
-_MIN_SCALE = 0.02
-_GROWTH, _MAX_GROWTH, _DECAY = 1.1, 1.5, 0.9  # per optimiser step
-_HEADROOM_GAIN = 0.5  # of eps per step, for each unit of loss ratio below the limit
-_INITIAL_LOSS_RATIO, _MAX_LOSS_RATIO = 0.9, 0.98  # of the chance loss
-_LOSS_RATIO_INCREMENT = 0.001  # per step whose loss is above the limit
-_MEASUREMENT_INTERVAL = 16  # optimiser steps, at the full eps
-_STEPS_BEFORE_WARNING = 200
+_MIN_SCALE, _MAX_TARGET_SCALE = 0.02, 2.0
+_DECAY = 0.5  # per measurement, of the sums of signals and of the distance to the target scale
+_REDUCED_INTERVAL, _FULL_INTERVAL = 4, 16  # steps between measurements, below and at the full eps
+_SHRINKAGE = 0.05  # the step of the finite difference in _compute_signal
+_WARNING_SCALE, _WARNING_DEFICIT = 0.8, 64
 _OVERSHOOT_INTERVAL = 8  # optimiser steps between measurements, each of which costs a forward pass
 _OVERSHOOT_ACCURACY = 0.5  # on the attacked training samples
 _OVERSHOOT_GAIN = 0.4  # of eps per measurement, for each unit of accuracy above that
@@ -60,54 +59,49 @@ class ScheduledEps(EpsScheduler):
 
 @dataclass
 class AdaptiveEps(EpsScheduler):
-    """Grows eps while the adversarial loss is below chance level, and shrinks it otherwise.
+    """Starts at the full eps, and follows the largest one at which the model does not collapse.
 
-    Above chance level, the best nearby model is a constant one, to which training collapses.
-    Step 0 runs at the full eps, which drops to 2% if that step's loss is near chance level.
-    `duration` speeds up the growth of a short run. Without a chance loss, eps stays at full size.
+    The signal of a batch is how much its outputs' variation lowers the task's loss from chance
+    level, to first order. Where the attack makes it negative, training shrinks that variation until
+    the model is constant. The target is the eps at which the attack just cancels the clean signal.
+    eps stays at full size for a targeted attack, and for a task with no chance loss.
+
+    Args:
+        duration: The run's length in optimiser steps, which only times the warnings.
     """
 
     duration: int | None = None
-    _scale: float = field(default=1.0, init=False)
-    _loss_ratio: float = field(default=_INITIAL_LOSS_RATIO, init=False)
-    _steps_below_full: int = field(default=0, init=False)
+    _signal: float = field(default=0.0, init=False)  # on clean inputs; a decayed sum
+    _signal_drop: float = field(default=0.0, init=False)  # under attack, per unit of scale
+    _deficit: float = field(default=0.0, init=False)  # the sum of 1 - scale since it was last 1
+
+    def __post_init__(self) -> None:
+        self._scale, self._has_warned = 1.0, False
+        if self.duration is None:  # only finalisation then shows that a short run has ended
+            weakref.finalize(self, _warn_if_reduced, vars(self))
 
     def get_scale(self, step: int) -> float:
         return self._scale
 
     def measure(self, step: int, result: Batch) -> dict[str, Tensor]:
-        due = self._scale < 1 or step % _MEASUREMENT_INTERVAL == 0
-        if not (due and len(result) and result.threat.max_eps) or result.threat.targeted:
+        is_due = step % (_REDUCED_INTERVAL if self._scale < 1 else _FULL_INTERVAL) == 0
+        if not (is_due and len(result) and result.threat.max_eps) or result.threat.targeted:
             return {}
-        task, output = result.task, result.output
-        losses = task.compute_loss(output, result.y), task.compute_chance_loss(output, result.y)
-        return {"eps_loss_sums": torch.stack([loss.sum() for loss in losses])}
+        clean, attacked = _compute_signal(result.clean), _compute_signal(result)
+        return {"eps_signals": torch.stack([clean, (clean - attacked) / result.ramp])}
 
     def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
-        loss, chance_loss = statistics.get("eps_loss_sums", (0, 0))
-        if not chance_loss > 0:  # also if it is NaN
-            return
-        headroom = self._loss_ratio - float(loss / chance_loss)
-        if headroom > 0:
-            grown = max(self._scale * self._growth, self._scale + _HEADROOM_GAIN * headroom)
-            self._scale = min(1.0, grown)
-        else:
-            self._scale = _MIN_SCALE if step == 0 else max(_MIN_SCALE, self._scale * _DECAY)
-            # A hard task may never get far below chance level. At the smallest eps, though, the
-            # model has more likely not started to learn yet.
-            increment = _LOSS_RATIO_INCREMENT / (10 if self._scale == _MIN_SCALE else 1)
-            self._loss_ratio = min(_MAX_LOSS_RATIO, self._loss_ratio + increment)
-        self._steps_below_full = 0 if self._scale == 1 else self._steps_below_full + 1
-        is_ending = self.duration is not None and step + 1 == self.duration and self._scale < 0.8
-        # A long run can spend more steps below full eps and still train at it for most of them.
-        warning_step_count = max(_STEPS_BEFORE_WARNING, (self.duration or 0) // 4)
-        if is_ending or self._steps_below_full == warning_step_count:
-            warnings.warn(
-                f"After {step + 1} steps, training has reached only {self._scale:.0%} of eps, "
-                "because a larger one puts the loss at chance level, where a model collapses. "
-                "Train for longer, or use a lower learning rate, a larger model or a smaller eps.",
-                skip_file_prefixes=(str(Path(__file__).parent),),
-            )
+        signals = statistics.get("eps_signals")
+        if signals is not None and signals.isfinite().all():
+            self._signal = self._signal * _DECAY + float(signals[0])
+            self._signal_drop = self._signal_drop * _DECAY + float(signals[1])
+            target = self._signal / self._signal_drop if self._signal_drop > 0 else math.inf
+            target = min(max(target, _MIN_SCALE), _MAX_TARGET_SCALE)
+            self._scale = min(1.0, target + _DECAY * (self._scale - target))
+        self._deficit = 0.0 if self._scale == 1 else self._deficit + 1 - self._scale
+        is_overdue = self._deficit >= max(_WARNING_DEFICIT, (self.duration or 0) / 2)
+        if is_overdue or step + 1 == self.duration:
+            _warn_if_reduced(vars(self))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, f"_{name}") for name in _STATE_NAMES}
@@ -115,14 +109,27 @@ class AdaptiveEps(EpsScheduler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update({f"_{name}": state[name] for name in _STATE_NAMES if name in state})
 
-    @property
-    def _growth(self) -> float:
-        """Fast enough to go from the smallest eps to the full one in a third of `duration`."""
-        needed = (1 / _MIN_SCALE) ** (3 / self.duration) if self.duration else _GROWTH
-        return min(max(float(needed), _GROWTH), _MAX_GROWTH)
+
+_STATE_NAMES = ("scale", "signal", "signal_drop", "deficit")
 
 
-_STATE_NAMES = ("scale", "loss_ratio", "steps_below_full")
+def _compute_signal(batch: Batch) -> Tensor:
+    """For cross-entropy this is the covariance of logits and labels, whatever the calibration."""
+    output = batch.output.mean(0).lerp(batch.output, _SHRINKAGE)
+    chance_loss = batch.task.compute_chance_loss(output, batch.y)
+    return (chance_loss - batch.task.compute_loss(output, batch.y)).sum()
+
+
+def _warn_if_reduced(state: dict[str, Any]) -> None:
+    """Take the attributes of an `AdaptiveEps`, since a finaliser cannot refer to the object."""
+    if state["_scale"] < _WARNING_SCALE and not state["_has_warned"]:
+        state["_has_warned"] = True
+        warnings.warn(
+            f"Training is at only {state['_scale']:.0%} of eps, because a larger one would "
+            "collapse the model to a constant. Train until curriculum.last.eps is at full size, or "
+            "use a lower learning rate, a larger model or a smaller eps.",
+            skip_file_prefixes=(str(Path(__file__).parent),),
+        )
 
 
 @dataclass

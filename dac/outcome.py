@@ -16,13 +16,13 @@ class Stop(IntEnum):
     POTENT = 1
     """Its own score fell below the threshold."""
     BATCH_POTENT = 2
-    """The batch's mean score fell below the threshold."""
+    """Enough of the batch's other samples had stopped."""
     STALLED = 3
-    """The batch's mean score had stopped decreasing."""
+    """Its score had stopped decreasing. Only a custom rule gives this reason."""
     ALREADY_FOOLED = 4
     """The attack returned the clean input because the model already misclassifies it."""
     TRUSTED = 5
-    """It was not scored, and took as many steps as sufficed when a batch last was."""
+    """It was not scored, and took as many steps as sufficed at the latest checks."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Outcome:
         threshold: The threshold of the call.
         eps: The radius that the rule chose, or its largest entry. None if there is no ball.
         statistics: The result of the policy's `get_statistics`.
+        gap: The fraction of the full attack's gain in loss that the default rule's number of steps
+            left at its latest checks. NaN before the first check, and under any other rule.
     """
 
     levels: Tensor
@@ -49,6 +51,7 @@ class Outcome:
     threshold: float
     eps: float | None = None
     statistics: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    gap: float = math.nan
 
     def summary(self) -> dict[str, float]:
         """Means per sample, as a flat dict for logging."""
@@ -58,6 +61,7 @@ class Outcome:
         return {
             "threshold": self.threshold,
             "score": score,
+            "gap": self.gap,
             "level": level,
             "passes": self.passes / max(len(self.levels), 1),
             "unperturbed": unperturbed,

@@ -33,13 +33,11 @@ __all__ = [
 ]
 
 _RERUN_LEVEL_RATIO = 4
-_SCORING_INTERVAL = 16  # optimiser steps
-_RESCORING_SCALE_GAP = 0.2  # a larger eps may need more steps
-_THRESHOLD = 0.12  # below this mean score, more steps train no better
+_CHECK_INTERVAL, _EARLY_CHECK_STEPS = 32, (4, 16)  # in optimiser steps
+_TOLERANCE = 0.05  # the fraction of the full attack's gain in loss that a shorter one may leave
 _MINIMUM_NORM_THRESHOLD = 0.55  # C&W and EAD level off at 0.2 to 0.5, where their norms do too
 _MAX_FAILURE_RATE = 2 / 3  # the samples that such an attack fails on are far from the boundary
-_STALL_DECREASE_RATIO = 2 / 3  # per level, as a fraction of the threshold
-_STALL_LEVEL = 4  # of ten: each later one doubles the score at which a stalled batch stops
+_RELATIVE_FOSC = FOSC(relative=True, box=True)
 
 
 class Rule:
@@ -117,67 +115,74 @@ class PaperRule(_ThresholdRule):
 
 @dataclass(eq=False)
 class DefaultRule(_ThresholdRule):
-    """Finds by relative, box-aware FOSC how many steps the model needs, and takes that many.
+    """Takes the fewest attack steps that raise the loss nearly as much as the full attack does.
 
-    In a scored call, a sample stops when its score is below the threshold. All stop when their
-    mean is, or when it falls too slowly to justify more steps. The calls in between repeat that
-    number of steps, unscored. It also takes `initial`, `maximum` and `increment`, as `Curriculum`
-    does.
+    Every 32nd step is a check, which runs the full attack and records the loss and the relative,
+    box-aware FOSC after each level. The calls in between are unscored. It also takes `initial`,
+    `maximum` and `increment`, as `Curriculum` does.
 
     Args:
-        schedule: A function from step to threshold, in place of the default.
+        schedule: A function from step to threshold, in place of the checks. Every call is then
+            scored, and each sample stops at its first score below the threshold.
         eps_scheduler: What sets eps at each step.
     """
 
     schedule: Schedule | None = None
     _: KW_ONLY
     eps_scheduler: EpsScheduler = field(default_factory=AdaptiveEps)
-    _level_count: int | None = field(default=None, init=False)
-    _scored_scale: float = field(default=1.0, init=False)  # of eps, when _level_count was found
+    _gains: list[float] = field(default_factory=list, init=False)  # per level; a decayed sum
+    _scores: list[float] = field(default_factory=list, init=False)  # per level but the last
 
     def create_policy(self, step: int, attack: Potency) -> StoppingPolicy:
-        config = self._create_config(step, attack, self._get_threshold(step, attack))
-        config = replace(config, large_steps=config.threshold > 0)
-        criterion = FOSC(relative=True, box=True)
-        if _is_minimum_norm(attack):
-            return _MinimumNormPolicy(config, criterion)
-        # The model changes fast at first, so the intervals start at 1 and double.
-        scoring_due = step % _SCORING_INTERVAL == 0 or step.bit_count() == 1
-        scoring_due |= (
-            self.eps_scheduler.get_scale(step) > self._scored_scale + _RESCORING_SCALE_GAP
-        )
-        if self._level_count and config.scored_levels and not scoring_due:
-            max_level = min(self._level_count, config.max_level)
-            return _UnscoredPolicy(replace(config, max_level=max_level, scored_levels=()))
-        return _BatchMeanPolicy(config, criterion, not attack.starts_afresh)
+        threshold = self.schedule(step) if self.schedule else _MINIMUM_NORM_THRESHOLD
+        config = replace(self._create_config(step, attack, threshold), large_steps=threshold > 0)
+        if attack.threat.eps is None and attack.starts_afresh:
+            return _MinimumNormPolicy(config, _RELATIVE_FOSC)
+        if self.schedule:
+            return _ThresholdPolicy(config, _RELATIVE_FOSC)
+        levels, config = [*config.scored_levels, config.max_level], replace(config, threshold=0.0)
+        if len(self._gains) != len(levels):
+            return _CheckPolicy(config) if config.scored_levels else StoppingPolicy(config)
+        gaps = [1 - gain / max(self._gains) for gain in self._gains]
+        # The gap that is tolerated at the full eps is a larger fraction of a smaller ball.
+        scale = min(1.0, self.eps_scheduler.get_scale(step))
+        index = next(i for i, gap in enumerate(gaps) if gap * scale <= _TOLERANCE)
+        config = replace(config, threshold=[*self._scores, 0.0][index], gap=gaps[index])
+        if step % _CHECK_INTERVAL == 0 or step in _EARLY_CHECK_STEPS:
+            return _CheckPolicy(config)
+        return _UnscoredPolicy(replace(config, max_level=levels[index], scored_levels=()))
 
     def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
-        if statistics.get("sample_count"):
-            self._level_count = round(float(statistics["level_sum"] / statistics["sample_count"]))
-            self._scored_scale = self.eps_scheduler.get_scale(step)
+        if "gains" not in statistics:
+            return
+        gains = statistics["gains"]
+        if len(gains) == len(self._gains):
+            gains = gains + torch.tensor(self._gains) / 2
+        # An attack that gains nothing, as on a zero-initialised head, leaves the next call a check.
+        self._gains = gains.tolist() if gains.max() > 0 else []
+        self._scores = (statistics["score_sums"] / statistics["sample_count"]).tolist()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level_count": self._level_count, "scored_scale": self._scored_scale}
+        return {"gains": self._gains, "scores": self._scores}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._level_count = state.get("level_count")
-        self._scored_scale = state.get("scored_scale", 1.0)
-
-    def _get_threshold(self, step: int, attack: Potency) -> float:
-        if self.schedule:
-            return self.schedule(step)
-        if _is_minimum_norm(attack):
-            return _MINIMUM_NORM_THRESHOLD
-        # The gap that is tolerated at the full eps is a larger fraction of a smaller ball.
-        return _THRESHOLD / max(self.eps_scheduler.get_scale(step), _THRESHOLD)
-
-
-def _is_minimum_norm(attack: Potency) -> bool:
-    return attack.threat.eps is None and attack.starts_afresh
+        self._gains, self._scores = list(state.get("gains", ())), list(state.get("scores", ()))
 
 
 class _UnscoredPolicy(StoppingPolicy):
     max_level_reason: ClassVar[Stop] = Stop.TRUSTED
+
+
+def _compute_scores(criterion: Criterion, batch: Batch) -> Tensor:
+    """Return `criterion(batch)`, with infinity for the samples that are still unperturbed."""
+    scores = criterion(batch)
+    if scores.shape != (len(batch),):
+        raise ValueError(
+            f"criterion returned shape {tuple(scores.shape)} for {len(batch)} samples. "
+            "It must return one score per sample."
+        )
+    unperturbed = batch.threat.unmoved(batch.x0, batch.x)
+    return scores.detach().to(batch.x.dtype).masked_fill(unperturbed, math.inf)
 
 
 @dataclass
@@ -189,71 +194,46 @@ class _ThresholdPolicy(StoppingPolicy):
 
     def _test_samples(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return (mask, reasons, scores), from each sample's own score."""
-        scores = self.criterion(batch)
-        if scores.shape != (len(batch),):
-            raise ValueError(
-                f"criterion returned shape {tuple(scores.shape)} for {len(batch)} samples. "
-                "It must return one score per sample."
-            )
-        unperturbed = batch.threat.unmoved(batch.x0, batch.x)
-        scores = scores.detach().to(batch.x.dtype).masked_fill(unperturbed, math.inf)
+        scores = _compute_scores(self.criterion, batch)
         mask = scores < self.config.threshold
         reasons = torch.full_like(batch.indices, Stop.POTENT)
         if isinstance(batch.task, Classification):
-            already_fooled = unperturbed & batch.fooled
+            already_fooled = batch.threat.unmoved(batch.x0, batch.x) & batch.fooled
             mask |= already_fooled
             reasons.masked_fill_(already_fooled, Stop.ALREADY_FOOLED)
         return mask, reasons, scores
 
 
 @dataclass
-class _BatchMeanPolicy(_ThresholdPolicy):
-    resumable: bool
-    _latest_scores: Tensor = field(init=False)
-    _previous: tuple[int, Tensor] | None = None  # the level scored last, and its mean score
-    _sufficient_level: Tensor = field(init=False)  # the first at which the batch's test passed
+class _CheckPolicy(StoppingPolicy):
+    """Runs every sample to the last level, and records the earlier ones on their own gradients."""
 
-    def select_stopped(self, batch: Batch, level: int) -> StopDecision:
-        mask, reasons, raw_scores = self._test_samples(batch)
-        scores = raw_scores.nan_to_num(math.nan, math.nan)  # the mean skips infinite ones
-        if self._previous:
-            self._latest_scores[batch.indices] = scores
-        else:
-            self._latest_scores = scores.clone()
-            self._sufficient_level = batch.indices.new_full((), self.config.max_level)
-        # The weight gradient is a batch mean, so compare the mean score with threshold.
-        mean = self._latest_scores.nanmean()
-        converged = mean < self.config.threshold
-        batch_stops = converged | self._is_stalled(mean, level)
-        self._previous = level, mean
-        self._sufficient_level = torch.where(
-            batch_stops, self._sufficient_level.clamp(max=level), self._sufficient_level
-        )
-        batch_reason = torch.where(converged, Stop.BATCH_POTENT, Stop.STALLED)
-        return StopDecision(
-            mask | (batch_stops & scores.isfinite()),
-            torch.where(mask, reasons, batch_reason),
-            raw_scores,
-            # Scoring computed the gradient, so one more step needs no pass.
-            final_level=level + 1 if self.resumable else None,
-        )
+    _losses: list[Tensor] = field(default_factory=list)
+    _score_sums: list[Tensor] = field(default_factory=list)
+    _target: Any = None  # the attack's own, which the final batch does not carry
+
+    def select_stopped(self, batch: Batch, level: int) -> StopDecision | None:
+        scores, self._target = _compute_scores(_RELATIVE_FOSC, batch), batch.target
+        self._score_sums.append(scores.nan_to_num(1.0, 1.0).sum())  # 1 is the clean input's score
+        self._losses.append(self._compute_loss(batch))
+        if level < max(self.config.scored_levels):
+            return None
+        return StopDecision(None, Stop.FULL_STRENGTH, scores, self.config.max_level)
 
     def get_statistics(self, result: Batch) -> dict[str, Tensor]:
-        if not self.config.scored_levels:
+        if not len(result):
             return {}
-        count = result.indices.new_full((), len(result))
-        level_sum = count * self._sufficient_level if self._previous else count
-        return {"level_sum": level_sum, "sample_count": count}
+        losses = torch.stack([*self._losses, self._compute_loss(result)])
+        gains = (losses - self._compute_loss(result.clean)).nan_to_num(0.0, 0.0, 0.0)
+        return {
+            "gains": gains.flatten(1).sum(1),
+            "score_sums": torch.stack(self._score_sums),
+            "sample_count": result.indices.new_full((), len(result)),
+        }
 
-    def _is_stalled(self, mean: Tensor, level: int) -> Tensor | bool:
-        """A deep network's gradient is noisy, so its score stays high after its loss levels off."""
-        if not self._previous:
-            return False
-        threshold, (previous_level, previous_mean) = self.config.threshold, self._previous
-        decrease = (previous_mean - mean) / (level - previous_level)
-        level_of_ten = level * min(1, 10 / self.config.max_level)
-        limit = threshold * 2 ** (level_of_ten - _STALL_LEVEL)
-        return (decrease < _STALL_DECREASE_RATIO * threshold) & (mean < limit)
+    def _compute_loss(self, batch: Batch) -> Tensor:
+        loss = batch.loss(batch.output, self._target).detach()
+        return -loss if batch.threat.targeted else loss
 
 
 @dataclass

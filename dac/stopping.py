@@ -1,5 +1,6 @@
 """The interface between a rule and the attack loop, for one call of an attack."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar
@@ -22,6 +23,7 @@ class AttackConfig:
         threshold: The score threshold that `Outcome` and `Curriculum.threshold` report.
         large_steps: torchattacks' PGD, PGDL2 and BIM take `dac.PGD`'s start and steps, which are
             strong after few levels, in place of their own.
+        gap: The gap to the full attack that `Outcome` reports.
     """
 
     max_level: int
@@ -29,6 +31,7 @@ class AttackConfig:
     eps_scale: float = 1.0
     threshold: float = 0.0
     large_steps: bool = False
+    gap: float = math.nan
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,8 @@ class Task:
     def compute_chance_loss(self, output: Tensor, target: Any) -> Tensor:
         """Return each sample's loss for a model that ignores its input, or NaN if it is unknown.
 
-        The default rule lowers eps while the loss is near this. By default it is the loss at the
-        batch's mean output.
+        The default rule lowers eps while the attack leaves no advantage over this. By default it is
+        the loss at the batch's mean output.
         """
         loss = self.compute_loss(output.mean(0).expand_as(output), target)
         return loss if len(output) > 1 and self.is_per_sample else loss * math.nan
@@ -112,7 +112,9 @@ class Classification(Task):
         return losses.average_over_labels((~labels.find_errors(logits, aligned)).float(), aligned)
 
     def compute_chance_loss(self, output: Tensor, target: Any) -> Tensor:
-        logits = labels.to_class_logits(output)
+        if len(output) > 1:
+            return super().compute_chance_loss(output, target)
+        logits = labels.to_class_logits(output)  # one sample: average over its positions, if any
         mean = logits.mean([0, *range(2, logits.ndim)], keepdim=True)
         constant = mean if logits[:, 0].numel() > 1 else torch.zeros_like(mean)
         return self.compute_loss(constant.expand_as(logits), labels.align_labels(output, target)[1])

@@ -80,8 +80,6 @@ def build_method(
         task=dac.tasks.Classification(),
         loss=build_attack_loss(name, config),
     )
-    if curriculum and is_reverse(name) and config.method == "dac" and config.eps_ramp is None:
-        curriculum.rule.eps_scheduler = RescaledAdaptiveEps(steps, is_warm_started(name, config))
     return AdapterMethod(
         adapters[name],
         curriculum,
@@ -89,30 +87,6 @@ def build_method(
         teacher=adapters.get("ca-ce") if name == "ra-ce" and config.distill else None,
         distill=config.distill,
     )
-
-
-@dataclass
-class RescaledAdaptiveEps(dac.rules.AdaptiveEps):
-    """The default eps control, on logits multiplied by the scale that minimises their loss.
-
-    RCE's oriented logits are underconfident by a factor of up to the class count. Unscaled, their
-    cross-entropy stays near chance level for an accurate adapter, and eps would never grow.
-    """
-
-    warm_started: bool = False
-
-    def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
-        # A high loss at step 0 drops eps to its minimum, which would undo a robust initialisation.
-        super().update_state(max(step, int(self.warm_started)), statistics)
-
-    def measure(self, step: int, result: dac.Batch) -> dict[str, Tensor]:
-        if not super().measure(step, result):
-            return {}
-        logits, rescaled = result.logits, result.moved(result.x)
-        candidates = torch.stack([logits * 2**k for k in range(logits.shape[1].bit_length() + 1)])
-        losses = torch.stack([functional.cross_entropy(z, result.y) for z in candidates])
-        rescaled.output = candidates[losses.argmin(0, keepdim=True)].squeeze(0)
-        return super().measure(step, rescaled)
 
 
 def build_training_config(name: str, config: D3Config) -> training.TrainingConfig:

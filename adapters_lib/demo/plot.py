@@ -30,13 +30,11 @@ def check_output_path(path: Path) -> None:
 def plot_curriculum(history: list[dict[str, float]], path: Path) -> None:
     figure = Figure((9, 3.4), layout="constrained")
     score_axes, pass_axes = figure.subplots(1, 2)
-    score_axes.plot([step["score"] for step in history], ".", label="mean score when stopped")
-    score_axes.plot([step["threshold"] for step in history], label="threshold")
+    score_axes.plot([step["threshold"] for step in history], label="relative FOSC")
+    score_axes.plot([step["gap"] for step in history], label="gap to the full attack")
     full_eps = history[0]["eps"] or 1.0
     score_axes.plot([step["eps"] / full_eps for step in history], label="fraction of eps")
-    score_axes.set(
-        xlabel="optimiser step", ylabel="relative FOSC, and fraction of eps", ylim=(0, 1.02)
-    )
+    score_axes.set(xlabel="optimiser step", ylabel="fraction", ylim=(0, 1.02))
     pass_axes.plot([step["passes"] for step in history], label="curriculum")
     pass_axes.axhline(10, color="grey", linestyle="--", label="PGD-10")
     pass_axes.set(xlabel="optimiser step", ylabel="attack passes per sample", ylim=(0, 10.5))

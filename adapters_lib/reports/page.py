@@ -66,7 +66,10 @@ def _plot_training(histories: dict[str, charts.StoredHistory]) -> dict[str, char
         ),
         "The eps that the rule chose.": plot({"eps": ""}, "eps, in 255ths", 255),
         "The attack passes per image that the rule chose.": plot({"passes": ""}, "passes"),
-        "FOSC where the attack stopped, and the threshold.": plot(
+        "The gap to the full attack, as a percentage of that attack's gain in loss.": plot(
+            {"gap": ""}, "gap (%)", 100
+        ),
+        "FOSC at the last scored level, and the threshold.": plot(
             {"score": ": score", "threshold": ": threshold"}, "FOSC"
         ),
     }

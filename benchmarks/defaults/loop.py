@@ -18,7 +18,7 @@ def run_method(method: Method, task: Task, train: Examples, test: Examples, seed
     torch.manual_seed(seed)
     model = task.build_model(train[0].shape[1:], task.output_count)
     # oneDNN's overhead per call doubles the time of the smallest convolutions.
-    with torch.backends.mkldnn.flags(enabled=isinstance(model, PretrainedResNet)):
+    with torch.backends.mkldnn.flags(isinstance(model, PretrainedResNet), allow_tf32=None):
         costs = train_model(model, method, task, train, seed)
         result = dac.evaluate(
             adapt_model(model, task).eval(),

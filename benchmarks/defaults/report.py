@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from benchmarks.defaults.methods import METHODS, REFERENCE, RIVALS
+from benchmarks.defaults.methods import METHODS, REFERENCES
 from benchmarks.defaults.tasks import TASKS
 from benchmarks.harness.benchmark import (
     Record,
@@ -13,9 +13,6 @@ from benchmarks.harness.benchmark import (
     format_percentage,
     group_records,
 )
-
-# The runs of one task, by method.
-type TaskRuns = dict[str, list[Record]]
 
 
 def append_record(path: Path, record: Record) -> None:
@@ -30,59 +27,63 @@ def read_records(path: Path) -> list[Record]:
     return [json.loads(line) for line in lines]
 
 
+def select_reference(task_records: list[Record]) -> str:
+    """Return the more robust of PGD-10 and PGD-10 with a ramp."""
+    runs = group_records([r for r in task_records if r["method"] in REFERENCES], "method")
+    return max(runs, key=lambda method: compute_mean(runs[method], "robust"))
+
+
 def format_report(records: list[Record]) -> str:
-    """Format the last record of each task, method and seed, and summarise each dac method."""
-    latest = {(r["task"], r["method"], r["seed"]): r for r in records}.values()
+    """Format each task and method, and then each method's means over both groups of tasks."""
     ordered = sorted(
-        latest, key=lambda r: (list(TASKS).index(r["task"]), list(METHODS).index(r["method"]))
+        records, key=lambda r: (list(TASKS).index(r["task"]), list(METHODS).index(r["method"]))
     )
-    tasks = {
-        task: group_records(runs, "method") for task, runs in group_records(ordered, "task").items()
-    }
-    rows = [
+    rows, comparisons = [], []
+    for task, task_records in group_records(ordered, "task").items():
+        runs_by_method = group_records(task_records, "method")
+        reference = runs_by_method[select_reference(task_records)]
+        for method, runs in runs_by_method.items():
+            comparison: Record = {
+                "group": "Held out" if TASKS[task].is_held_out else "Tuning",
+                "method": method if method in REFERENCES else method.removesuffix("-ramp"),
+                "lead": 100 * (compute_mean(runs, "robust") - compute_mean(reference, "robust")),
+                "passes": compute_mean(runs, "passes"),
+                "speed_up": compute_mean(reference, "seconds") / compute_mean(runs, "seconds"),
+            }
+            comparisons.append(comparison)
+            rows.append(
+                [
+                    *(task, method, str(len(runs)), str(runs[0]["samples"])),
+                    *(format_percentage(runs, key) for key in ("clean", "robust")),
+                    *_format_means([comparison]),
+                ]
+            )
+    summary_rows = [
         [
-            *(task, method, str(len(runs)), str(runs[0]["samples"])),
-            *(format_percentage(runs, key) for key in ("clean", "robust")),
-            *(f"{compute_mean(runs, key):.1f}" for key in ("passes", "seconds")),
-            f"{_compute_speed_up(task_runs, method):.2f}x" if _get_timed_runs(task_runs) else "",
+            group,
+            method,
+            str(len(tasks)),
+            f"{min(t['lead'] for t in tasks):+.1f}",
+            *_format_means(tasks),
         ]
-        for task, task_runs in tasks.items()
-        for method, runs in task_runs.items()
+        for group, members in group_records(comparisons, "group").items()
+        for method, tasks in group_records(members, "method").items()
     ]
-    headings = ["Task", "Training", "Seeds", "Images", "Clean %", "Robust %", "Passes", "Seconds"]
-    caption = f"The default suite; {' and '.join(sorted({r['hardware'] for r in ordered}))}."
-    summaries = (_build_summary(tasks, method) for method in METHODS if method not in RIVALS)
-    tables = Table([*headings, "Speed-up"], rows, caption), *(s for s in summaries if s.rows)
+    means = ["Lead", "Passes", "Speed-up"]
+    caption = (
+        "Leads are in points of robust accuracy under the default suite, and speed-ups in CPU "
+        "time, both over the more robust of PGD-10 and PGD-10 with a ramp."
+    )
+    tables = (
+        Table(["Task", "Training", "Seeds", "Images", "Clean %", "Robust %", *means], rows),
+        Table(["Group", "Training", "Tasks", "Worst lead", *means], summary_rows, caption),
+    )
     return "\n\n".join(map(str, tables))
 
 
-def _build_summary(tasks: dict[str, TaskRuns], method: str) -> Table:
-    """Compare `method` with the rivals, on the tasks that have runs of it and of a PGD-10."""
-    rows, gaps, speed_ups = [], [], []
-    for task, task_runs in tasks.items():
-        if method not in task_runs or not _get_timed_runs(task_runs):
-            continue
-        robust = {name: 100 * compute_mean(runs, "robust") for name, runs in task_runs.items()}
-        best = max((name for name in robust if name in RIVALS), key=robust.__getitem__)
-        speed_ups.append(_compute_speed_up(task_runs, method))
-        best_gap, gap_cell = robust[method] - robust[best], ""
-        if REFERENCE in robust:
-            gaps.append(robust[method] - robust[REFERENCE])
-            gap_cell = f"{gaps[-1]:+.1f}"
-        rows.append([task, best, f"{best_gap:+.1f}", gap_cell, f"{speed_ups[-1]:.2f}x"])
-    if rows:
-        mean_gap = f"{fmean(gaps):+.1f}" if gaps else ""
-        rows.append(["Mean", "", "", mean_gap, f"{geometric_mean(speed_ups):.2f}x"])
-    headings = ["Task", "Best rival", "Gap to it", f"Gap to {REFERENCE}", "Speed-up"]
-    caption = f"{method}: gaps in points of robust accuracy. The mean speed-up is geometric."
-    return Table(headings, rows, caption)
-
-
-def _get_timed_runs(task_runs: TaskRuns) -> list[Record]:
-    """The runs that speed-ups are relative to. A ramp does not change the cost of PGD-10."""
-    return task_runs.get(REFERENCE) or task_runs.get(f"{REFERENCE}-ramp", [])
-
-
-def _compute_speed_up(task_runs: TaskRuns, method: str) -> float:
-    reference_seconds = compute_mean(_get_timed_runs(task_runs), "seconds")
-    return reference_seconds / compute_mean(task_runs[method], "seconds")
+def _format_means(comparisons: list[Record]) -> list[str]:
+    return [
+        f"{fmean(c['lead'] for c in comparisons):+.1f}",
+        f"{fmean(c['passes'] for c in comparisons):.1f}",
+        f"{geometric_mean(c['speed_up'] for c in comparisons):.1f}x",
+    ]

@@ -141,6 +141,7 @@ class AttackRunner:
                         config.threshold,
                         None if threat.eps is None else batch.threat.max_eps,
                         statistics,
+                        config.gap,
                     )
         finally:
             scope.restore()  # again, in case a KeyboardInterrupt skipped the scope's exit

@@ -54,17 +54,14 @@ def test_invalid_batch_is_reported_at_once_on_the_first_call_and_then_on_the_nex
     assert attack(x, y).shape == x.shape
 
 
-def test_default_curriculum_averages_under_three_syncs_per_step(task):
+def test_default_curriculum_syncs_only_on_every_fourth_step(task):
     model, x, y = task
     curriculum = dac.Curriculum(dac.PGD(model, 0.1))
-    with record_activity(allow_float64=False) as total:
-        for _ in range(20):
-            with record_activity() as call:
-                curriculum(x, y)
-            is_unscored = curriculum.last.scores.isnan().all().cpu()
-            assert call.sync_count == 0 or not is_unscored, call.syncs
+    for step in range(20):
+        with record_activity(allow_float64=False) as activity:
+            curriculum(x, y)
             curriculum.step()
-    assert total.sync_count - 20 <= 3 * 20, total.syncs  # the test itself has one per step
+        assert step == 0 or activity.sync_count <= (step % 4 == 0), (step, activity.syncs)
 
 
 def test_shrinking_batch_has_at_most_four_sizes_and_the_cpus_result(task):

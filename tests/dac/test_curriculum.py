@@ -6,7 +6,7 @@ import torchattacks
 from torch import nn
 
 from dac import PGD, Curriculum, Rerun, Stop, Threat, criteria, schedules
-from dac.rules import DefaultRule, EpsScheduler, ScheduledEps
+from dac.rules import DefaultRule, EpsScheduler
 from tests.helpers import (
     Wrapped,
     advance_to_step,
@@ -105,16 +105,18 @@ def count_passes_per_step(curriculum, xy, steps):
     for _ in range(steps):
         curriculum(xy[0], xy[1] % 2)
         passes_per_step.append(curriculum.last.summary()["passes"])
-        if isinstance(curriculum.rule, DefaultRule):  # which uses each scoring gradient for a step
-            assert curriculum.last.passes == curriculum.last.levels.sum()
         curriculum.step()
     return passes_per_step
 
 
-def test_linear_model_gets_single_step_with_periodic_scoring(xy):
+CHECK_PASSES = 12  # ten gradients, and the outputs on the final and on the clean inputs
+
+
+def test_linear_model_gets_single_step_between_checks(xy):
     flat = nn.Sequential(nn.Flatten(), linear(192))
     curriculum = build_default(PGD(flat, EPS))
-    assert count_passes_per_step(curriculum, xy, 18) == [2, 2, 2, 1, 2, 1, 1, 1, 2, *[1] * 7, 2, 1]
+    expected = [CHECK_PASSES if step in (0, 4, 16, 32, 64) else 1 for step in range(66)]
+    assert count_passes_per_step(curriculum, xy, 66) == expected
     assert set(curriculum.last.reasons.tolist()) == {Stop.TRUSTED}
     assert curriculum.last.scores.isnan().all()
     x, y = xy[0], xy[1] % 2
@@ -125,17 +127,46 @@ def test_default_rule_follows_changes_in_nonlinearity(xy):
     nonlinear = [False]
     model = Wrapped(
         nn.Sequential(nn.Flatten(), linear(192)),
-        before=lambda x: (20 * x).sin() if nonlinear[0] else x,
+        before=lambda x: (20 * x).sin() if nonlinear[0] else 20 * x,
     )
-    curriculum = advance_to_step(build_default(PGD(model, EPS)), 57)
-    assert count_passes_per_step(curriculum, xy, 2) == [2, 1]
+    curriculum = advance_to_step(build_default(PGD(model, EPS)), 30)
+    assert count_passes_per_step(curriculum, xy, 1) == [CHECK_PASSES]
     nonlinear[0] = True
-    passes_per_step = count_passes_per_step(curriculum, xy, 20)
-    assert passes_per_step[:5] == [1] * 5
-    assert passes_per_step[5] > 2.5
-    assert set(passes_per_step[6:]) == {curriculum.last.levels.max().item()} != {1}
+    before, _, after = count_passes_per_step(curriculum, xy, 3)
+    assert before == 1 < after
     nonlinear[0] = False
-    assert count_passes_per_step(curriculum, xy, 3)[1:] == [2, 1]
+    assert count_passes_per_step(advance_to_step(curriculum, 30), xy, 2)[1] < after
+
+
+@pytest.mark.parametrize("targeted", [False, True])
+def test_default_rule_takes_fewest_steps_within_5_percent_of_the_full_gain(model, xy, targeted):
+    (x, y), bare = xy, {"alpha": EPS / 6, "random_start": False, "targeted": targeted}
+    y = (y + targeted) % 5
+
+    def compute_loss(inputs):
+        return nn.functional.cross_entropy(model(inputs), y).item()
+
+    iterates = [PGD(model, EPS, steps=k, **bare)(x, y) for k in range(1, 11)]
+    gains = [abs(compute_loss(iterate) - compute_loss(x)) for iterate in iterates]
+    index = next(i for i, gain in enumerate(gains) if gain >= 0.95 * max(gains))
+    assert 0 < index < 9
+
+    curriculum = build_default(PGD(model, EPS, **bare))
+    torch.testing.assert_close(curriculum(x, y), iterates[-1])
+    assert curriculum.last.scores.isfinite().all()
+    curriculum.step()
+    torch.testing.assert_close(curriculum(x, y), iterates[index])
+    assert curriculum.last.summary()["gap"] == pytest.approx(1 - gains[index] / gains[-1], abs=1e-4)
+
+
+def test_attack_that_gains_nothing_is_checked_again(xy):
+    flat = nn.Sequential(nn.Flatten(), linear(192))
+    curriculum, weight = build_default(PGD(flat, EPS)), flat[1].weight.detach().clone()
+    nn.init.zeros_(flat[1].weight)
+    with pytest.warns(RuntimeWarning, match="gradient was zero"):
+        count_passes_per_step(curriculum, xy, 1)
+    flat[1].weight.data = weight
+    assert count_passes_per_step(curriculum, xy, 2) == [CHECK_PASSES, 1]
 
 
 @pytest.mark.parametrize(
@@ -165,9 +196,10 @@ def test_step_count_is_restored_and_unused_by_paper_rule(xy):
     count_passes_per_step(first, xy, 5)
     resumed.load_state_dict(first.state_dict())
     assert count_passes_per_step(resumed, xy, 2) == [1, 1]
-    for format_1_rule_state, expected in [({}, [2, 1]), ({"trusting": 1}, [1, 1])]:
-        resumed.load_state_dict({"step": 5, "calls": 5} | format_1_rule_state)
-        assert count_passes_per_step(resumed, xy, 2) == expected
+    format_2 = {"calls": [5] * 3, "rule": {"level_count": 1, "scored_scale": 1.0}}
+    for earlier_state in ({"calls": 5}, {"calls": 5, "trusting": 1}, format_2):
+        resumed.load_state_dict({"step": 5} | earlier_state)
+        assert count_passes_per_step(resumed, xy, 2) == [CHECK_PASSES, 1]
     assert count_passes_per_step(Curriculum(attack, 100, c_max=1), xy, 2) == [2, 2]
 
 
@@ -199,8 +231,8 @@ def test_closed_form_cross_entropy_gradient_matches_autograd(model, xy):
     torch.testing.assert_close(scores(PGD(model).loss), stock, rtol=1e-4, atol=0)
 
 
-def run_scripted_attack(ratios):
-    """An attack on a linear model whose relative FOSC at each level is `ratios[row][level - 1]`."""
+def run_scripted_attack(ratios, **options):
+    """Return the curriculum after two calls whose relative FOSC is `ratios[row][level - 1]`."""
     model, table = linear(), torch.tensor(ratios)
     x = torch.full((len(table), 20), 0.5).to(model.weight)
     direction = (model.weight[1] - model.weight[0]).sign().detach()
@@ -212,29 +244,27 @@ def run_scripted_attack(ratios):
         return x + EPS * (1 - table[row, level - 1, None].to(x)) * direction
 
     attack = Rerun(attack, model, levels=table.shape[1], threat=Threat(EPS))
-    curriculum = Curriculum(attack, schedule=schedules.constant(0.2), increment=1)
-    curriculum(x, [0] * len(x))
-    return curriculum.last.levels.tolist(), [Stop(r).name for r in curriculum.last.reasons.tolist()]
+    curriculum = Curriculum(attack, increment=1, **options)
+    for _ in range(2):
+        curriculum(x, [0] * len(x))
+        curriculum.step()
+    return curriculum
 
 
-def test_default_rule_stops_on_sample_score_then_mean_score():
-    levels, reasons = run_scripted_attack([[0.1, 0, 0, 0], [0.9, 0.25, 0, 0]])
-    assert (levels, reasons) == ([1, 2], ["POTENT", "BATCH_POTENT"])
+def test_schedule_stops_each_sample_at_its_first_score_below_it():
+    ratios = [[0.1, 0, 0, 0], [0.9, 0.25, 0, 0]]
+    curriculum = run_scripted_attack(ratios, schedule=schedules.constant(0.2))
+    assert curriculum.last.levels.tolist() == [1, 3]
 
 
-def test_default_rule_stops_on_stalled_mean_except_unperturbed_samples():
-    levels, reasons = run_scripted_attack([[0.9, 0.7, 0.5, 0.38, 0.37, 0], [1] * 6])
-    assert (levels, reasons) == ([5, 6], ["STALLED", "FULL_STRENGTH"])
-
-
-def test_default_rule_does_not_take_small_steps_for_a_stall():
-    assert run_scripted_attack([[1 - level / 41 for level in range(1, 41)]])[0][0] >= 18
-
-
-def test_default_threshold_is_relative_to_the_full_eps(model):
-    rule = DefaultRule(eps_scheduler=ScheduledEps(schedules.ramp(4)))
-    curriculum = Curriculum(PGD(model, EPS), rule=rule)
-    assert curriculum.threshold == pytest.approx(4 * advance_to_step(curriculum, 4).threshold)
+@pytest.mark.parametrize(("scale", "level"), [(1, 3), (0.25, 2)])
+def test_tolerated_gap_is_relative_to_the_full_eps(scale, level):
+    # The scores are those of the full ball, so each result is scaled here as eps is.
+    ratios = [0.5, 0.15, 0.03, 0]
+    scaled = [1 - scale * (1 - ratio) for ratio in ratios]
+    curriculum = run_scripted_attack([scaled], eps_ramp=lambda step: scale)
+    assert curriculum.last.levels.item() == level
+    assert curriculum.threshold == pytest.approx(ratios[level - 1], abs=1e-3)
 
 
 @pytest.mark.parametrize(("failure_count", "last_level"), [(2, 4), (5, 16)])

@@ -1,33 +1,33 @@
+import gc
 import json
-import math
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import dac
 from tests.helpers import DEVICE, distance
 
 EPS = 0.1
 
-
-class ScriptedLoss(nn.Module):
-    """Two logits whose cross-entropy against class 0 is `loss`, with a negligible gradient."""
-
-    loss = 0.0
-
-    def forward(self, x):
-        log_odds = math.log(math.expm1(self.loss))
-        sign = 1 - 2 * (x[:, :1] > 0.5).float()  # the first feature holds the label
-        return torch.cat([0 * sign, sign * log_odds], 1) + 1e-4 * x[:, 1:]
+pytestmark = pytest.mark.filterwarnings("ignore:Training is at only")
 
 
-def run_steps(curriculum, losses, minority_count=8, calls_per_step=1):
-    """Return the fraction of eps that each step's examples use."""
-    y = (torch.arange(16, device=DEVICE) < minority_count).long().view(2, 8).T.flatten()
-    x, scales = torch.stack([y.float(), *torch.full((2, 16), 0.5, device=DEVICE)], 1), []
-    for loss in losses:
-        curriculum.attack.model.loss = loss
+def build_curriculum(*arguments, weight=0.01, bias=0.0, **options):
+    """A linear model of one input, whose one output is `weight * x + bias`."""
+    model = nn.Linear(1, 1).to(DEVICE)
+    nn.init.constant_(model.weight, weight)
+    nn.init.constant_(model.bias, bias)
+    return dac.Curriculum(dac.PGD(model, EPS, steps=1, bounds=None, **options), *arguments)
+
+
+def run_steps(curriculum, margins, calls_per_step=1):
+    """Return each step's fraction of eps. The classes lie at plus and minus `margin * EPS`."""
+    y, scales = torch.arange(16, device=DEVICE)[:, None] % 2.0, []
+    for margin in margins:
+        x = (2 * y - 1) * margin * EPS
         parts = zip(x.chunk(calls_per_step), y.chunk(calls_per_step), strict=True)
         adversarial = torch.cat([curriculum(*part) for part in parts])
         assert distance(adversarial, x).max().item() == pytest.approx(curriculum.last.eps, rel=1e-3)
@@ -36,50 +36,85 @@ def run_steps(curriculum, losses, minority_count=8, calls_per_step=1):
     return scales
 
 
-def build_curriculum(*arguments):
-    options = {"task": dac.tasks.Classification(), "loss": lambda z, y: z[:, 0]}
-    attack = dac.PGD(ScriptedLoss(), EPS, steps=2, random_start=False, **options)
-    return dac.Curriculum(attack, *arguments)
+def compute_negated_loss(output, y):
+    return nn.functional.binary_cross_entropy_with_logits(-output, y, reduction="none")[:, 0]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight": 1},
+        {"weight": 1, "bias": 3},  # miscalibrated, as under class weights in the training loss
+        {"weight": -1, "loss": compute_negated_loss},
+        {"weight": 1, "bias": 0.5, "task": dac.tasks.Regression()},
+    ],
+)
 @pytest.mark.parametrize("calls_per_step", [1, 4])
-def test_eps_grows_below_chance_level_and_shrinks_above(calls_per_step):
-    scales = run_steps(build_curriculum(), [0.7, 0.623, 0.623, 0.7, 0.3, 0.3], 8, calls_per_step)
-    jump = 0.5 * (0.9011 - 0.3 / math.log(2))  # in proportion to the distance below the limit
-    expected = [1, 0.02, 0.022, 0.0242, 0.02178, 0.02178 + jump]
-    assert scales == pytest.approx(expected, rel=1e-3)
+def test_eps_converges_to_the_margin_at_which_the_classes_meet(options, calls_per_step):
+    scales = run_steps(build_curriculum(**options), [0.4] * 14, calls_per_step)
+    assert scales[:2] + scales[5::4] == pytest.approx([1, 0.7, 0.55, 0.475, 0.4375], abs=0.01)
 
 
-def test_eps_stays_full_for_a_model_that_is_already_below_chance_level():
-    assert run_steps(build_curriculum(), [0.3] * 20) == [1] * 20
+def test_eps_stays_full_while_the_classes_are_separable():
+    assert run_steps(build_curriculum(), [1.1] * 20) == [1] * 20
 
 
-def test_short_duration_reaches_the_full_eps_sooner():
-    hinted, plain = (run_steps(build_curriculum(d), [0.7] + [0.623] * 44) for d in (45, None))
-    assert (hinted.index(1, 1), plain.index(1, 1)) == (16, 43)
+def test_eps_returns_to_full_size_with_the_margin():
+    scales = run_steps(build_curriculum(weight=1), [0.1] * 20 + [1.5] * 14)
+    assert (scales[19] < 0.2, scales[-1]) == (True, 1)
 
 
-def test_eps_that_stays_small_is_reported():
-    with pytest.warns(UserWarning, match="After 30 steps, training has reached only 2% of eps"):
-        run_steps(build_curriculum(30), [0.7] * 30)
-    with pytest.warns(UserWarning, match="After 200 steps"):
-        run_steps(build_curriculum(), [0.7] * 200)
+def test_targeted_attack_stays_at_the_full_eps():
+    assert run_steps(build_curriculum(targeted=True), [0.1] * 3) == [1] * 3
 
 
-@pytest.mark.filterwarnings("error")
-def test_long_run_reports_a_small_eps_after_a_quarter_of_its_duration():
-    curriculum = build_curriculum(1000)
-    run_steps(curriculum, [0.7] * 249)
-    with pytest.warns(UserWarning, match="After 250 steps"):
-        run_steps(curriculum, [0.7])
+def test_class_weights_in_the_training_loss_reach_the_full_eps():
+    digits = load_digits()
+    x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target == 8).long()
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    curriculum, scales = dac.Curriculum(dac.PGD(model, EPS, steps=2)), []
+    for rows in torch.multinomial(torch.where(y == 1, 0.2, 1), 150 * 256, True).view(150, -1):
+        logits = model(curriculum(x[rows], y[rows]))
+        optimizer.zero_grad()
+        cross_entropy(logits, y[rows], weight=torch.tensor([1.0, 45.0])).backward()
+        optimizer.step()
+        curriculum.step()
+        scales.append(curriculum.last.eps / EPS)
+    assert min(scales[-50:]) == 1
+
+
+@pytest.mark.parametrize(("duration", "step_count"), [(10, 10), (None, 130)])
+def test_reduced_eps_is_reported_at_duration_or_after_64_lost_steps(duration, step_count):
+    curriculum = build_curriculum(duration, weight=1)
+    with pytest.warns(UserWarning, match=r"Training is at only 4\d% of eps"):
+        run_steps(curriculum, [0.4] * step_count)
+
+
+def test_short_run_of_unknown_length_reports_a_reduced_eps_when_it_is_deleted(recwarn):
+    gc.collect()  # finalises the curricula of earlier tests
+    recwarn.clear()
+    reduced, recovered = build_curriculum(weight=1), build_curriculum(weight=1)
+    run_steps(reduced, [0.4] * 3)
+    run_steps(recovered, [0.4] * 3 + [2] * 9)
+    assert not recwarn
+    del reduced, recovered
+    assert [str(warning.message)[:30] for warning in recwarn] == ["Training is at only 70% of eps"]
 
 
 def test_state_resumes_exactly():
-    losses = [0.7, 0.3, 0.62, 0.63, 0.3, 0.3, 0.7, 0.3]
+    margins = [0.1, 0.5, 0.9, 0.3] * 3 + [0.7] * 9
     first, resumed = build_curriculum(), build_curriculum()
-    run_steps(first, losses[:4])
+    run_steps(first, margins[:6])
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert run_steps(resumed, losses[4:]) == run_steps(build_curriculum(), losses)[4:]
+    assert run_steps(resumed, margins[6:]) == run_steps(build_curriculum(), margins)[6:]
+
+
+def test_format_2_state_keeps_its_scale():
+    eps_state = {"scale": 0.3, "loss_ratio": 0.9, "class_counts": [8, 8], "steps_below_full": 5}
+    curriculum = build_curriculum()
+    curriculum.load_state_dict({"step": 5, "calls": [5] * 3, "rule": {}, "eps": eps_state})
+    assert run_steps(curriculum, [2] * 5) == pytest.approx([0.3] * 4 + [1])
 
 
 def build_overshooting_curriculum():
@@ -89,21 +124,20 @@ def build_overshooting_curriculum():
 
 
 def test_overshoot_follows_accuracy_within_its_bounds():
-    # Every sample is correct at a loss of 0.3. The wrong steps avoid the base's measurements.
-    losses = [0.3] * 40 + ([0.8] * 8 + [0.3] * 8) + [0.3]
-    scales = run_steps(build_overshooting_curriculum(), losses)
+    # Every sample is correct at a margin of 3. The wrong steps avoid the base's measurements.
+    margins = [3] * 40 + ([0.5] * 8 + [3] * 8) + [3]
+    scales = run_steps(build_overshooting_curriculum(), margins)
     assert scales[1::8] == pytest.approx([1, 1.2, 1.4, 1.5, 1.5, 1.3, 1.5])
 
 
 def test_overshoot_waits_for_the_full_eps():
-    losses = [0.7] + [0.623] * 30
-    assert run_steps(build_overshooting_curriculum(), losses) == run_steps(
-        build_curriculum(), losses
-    )
+    margins = [0.4] * 30
+    expected = run_steps(build_curriculum(), margins)
+    assert run_steps(build_overshooting_curriculum(), margins) == expected
 
 
 def test_overshoot_state_resumes():
     first, resumed = build_overshooting_curriculum(), build_overshooting_curriculum()
-    run_steps(first, [0.3] * 9)
+    run_steps(first, [3] * 9)
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert run_steps(resumed, [0.3]) == pytest.approx([1.2])
+    assert run_steps(resumed, [3]) == pytest.approx([1.2])
