@@ -98,7 +98,7 @@ class ClipConfig(RecipeOptions):
     attack_steps: Annotated[AttackSteps, _IF_ATTACKING] = 2
     """The number of attack steps at full strength. For --method pgd, 10 unless given."""
     rule: Annotated[Literal["default", "paper"], _IF_CURRICULUM] = "default"
-    """Relative FOSC with no parameters, or absolute FOSC with a threshold that decays to zero."""
+    """Checks against the full attack, or absolute FOSC with a threshold that decays to zero."""
     c_max: Annotated[NonNegativeFloat, require_choice("rule", "paper")] = 0.1
     """The paper rule's initial threshold, on the FOSC of the batch's mean loss."""
     eps_ramp: Annotated[UnitInterval | None, _IF_CURRICULUM] = None
