@@ -262,8 +262,7 @@ def train_clip(
         attack: The training attack. C&W and EAD are projected into the budget.
         attack_steps: The number of attack steps at full strength. For --method pgd, 10 unless
             given.
-        rule: Relative FOSC with no parameters, or absolute FOSC with a threshold that decays to
-            zero.
+        rule: Checks against the full attack, or absolute FOSC with a threshold that decays to zero.
         c_max: The paper rule's initial threshold, on the FOSC of the batch's mean loss.
         eps_ramp: Grow eps linearly over this fraction of the steps. By default the rule controls
             eps.

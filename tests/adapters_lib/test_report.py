@@ -25,7 +25,7 @@ class ParsedPage(HTMLParser):
 def test_report_of_both_kinds_is_self_contained(clip_run, d3_run, tmp_path):
     main(["report", str(clip_run.folder), str(d3_run.folder), "--out", str(tmp_path / "a/b.html")])
     page = ParsedPage(tmp_path / "a/b.html")
-    assert len(page.links) == 1 + 5 + 4 + 2
+    assert len(page.links) == 1 + 6 + 4 + 2
     assert all(link.startswith("data:image/") for link in page.links)
     assert f"{clip_run.metrics['evaluation']['robust_accuracy']:.1%}" in page.text
     assert all(part in page.text for part in ("PGD-20", "2/255", "ROC", "d3-run: ra-rce"))
