@@ -139,7 +139,8 @@ TASKS: frozendict[str, Task] = frozendict(
             is_held_out=True,
         ),
         "svhn-mlp": Task(
-            *("svhn.npz", partial(build_mlp, widths=(128, 64), norm=nn.BatchNorm1d)),
+            "svhn.npz",
+            partial(build_mlp, widths=(128, 64), norm=nn.BatchNorm1d),
             *(6 / 255, 400, 64),
             is_held_out=True,
         ),
