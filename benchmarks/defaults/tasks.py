@@ -110,7 +110,9 @@ TASKS: frozendict[str, Task] = frozendict(
         "cifar10": Task(
             "cifar10.npz",
             partial(build_cnn, activation=nn.SiLU, norm=partial(nn.GroupNorm, 2)),
-            *(4 / 255, 200, 64),
+            eps=4 / 255,
+            steps=200,
+            batch_size=64,
         ),
         "short-run": Task("cifar10.npz", build_mlp, 8 / 255, 142, 128, lr=3e-3),
         "imbalanced": Task(
@@ -141,7 +143,9 @@ TASKS: frozendict[str, Task] = frozendict(
         "svhn-mlp": Task(
             "svhn.npz",
             partial(build_mlp, widths=(128, 64), norm=nn.BatchNorm1d),
-            *(6 / 255, 400, 64),
+            eps=6 / 255,
+            steps=400,
+            batch_size=64,
             is_held_out=True,
         ),
         "gtsrb-l2": Task(

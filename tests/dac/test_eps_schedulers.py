@@ -46,6 +46,7 @@ def compute_negated_loss(output, y):
         {"weight": 1},
         {"weight": 1, "bias": 3},  # miscalibrated, as under class weights in the training loss
         {"weight": -1, "loss": compute_negated_loss},
+        {"weight": 1, "loss": lambda output, y: (output - y).square()[:, 0] + 5},
         {"weight": 1, "bias": 0.5, "task": dac.tasks.Regression()},
     ],
 )

@@ -16,7 +16,8 @@ def test_two_processes_with_unequal_passes_end_with_equal_weights(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert all(a < b for a, b in zip(first.pop("passes"), second.pop("passes"), strict=True))
     assert first == second
-    assert sum(first["adaptive_state"][0]["class_counts"]) >= 41
+    eps_state, rule_state = first["adaptive_state"]
+    assert (eps_state["signal_drop"] > 0, len(rule_state["gains"])) == (True, 10)
     shared, unsharded, single = first["counts"]
     assert shared == unsharded
     assert (shared[0], single[0]) == (41, 1)

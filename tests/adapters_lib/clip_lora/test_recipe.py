@@ -127,7 +127,7 @@ def test_run_directory_contents(clip_run):
         ({"method": "pgd"}, (10, 10)),
         ({"rule": "paper", "c_max": 1e6, "attack_steps": 5}, (2, 2)),
         ({"rule": "paper", "c_max": 0, "attack_steps": 5}, (5, 5)),
-        ({"attack": "torchattacks-pgd", "attack_steps": 4}, (1.5, 4)),
+        ({"attack": "torchattacks-pgd", "attack_steps": 4}, (3.5, 5)),  # a check costs 4 + 2
         ({"attack": "torchattacks-cw", "attack_steps": 8}, (1, 20)),
         ({"attack": "torchattacks-ead", "attack_steps": 10, "encoders": "text"}, (1, 200)),
     ],
