@@ -18,8 +18,8 @@ test: .venv/test.stamp
 test-quick: .venv/test.stamp
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not download" $(ARGS)
 
-gpu-check: test-quick
-	$(BIN)/python -m benchmarks accelerator
+gpu-check: .venv/test.stamp
+	$(BIN)/python -m benchmarks gpu --only steps attacks tests
 
 lint: .venv/lint.stamp
 	$(BIN)/ruff check .

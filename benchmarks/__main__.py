@@ -17,13 +17,17 @@ from benchmarks.comparisons import (
     recipe,
     scaling,
     speed,
+    steps,
     training,
 )
 from benchmarks.defaults.command import DefaultsComparison
+from benchmarks.gpu import GpuSuite
 from benchmarks.suite import Suite
 
 COMMANDS: dict[str, Any] = {
     "suite": Suite,
+    "gpu": GpuSuite,
+    "steps": steps.StepSpeed,
     "defaults": DefaultsComparison,
     "recipe": recipe.RecipeComparison,
     "training": training.AttackComparison,

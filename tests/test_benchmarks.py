@@ -18,7 +18,11 @@ from benchmarks.comparisons.accelerator import AcceleratorSpeed
 from benchmarks.comparisons.recipe import RecipeComparison
 from benchmarks.harness import models, results
 from benchmarks.harness.benchmark import Table
+from tests.adapters_lib import tiny
+from tests.adapters_lib.conftest import clip_options, d3_options, image_directory, session_directory
 from tests.helpers import distance, record_batch_sizes
+
+__all__ = ["clip_options", "d3_options", "image_directory", "session_directory"]  # fixtures
 
 pytestmark = pytest.mark.slow
 
@@ -223,3 +227,36 @@ def test_recipe_benchmark_records_each_kind_of_trainer(tmp_path):
     records = [*map(json.loads, (tmp_path / "records.jsonl").read_text().splitlines())]
     assert [record["method"] for record in records] == [*methods]
     assert [record["passes"] for record in records[:4]] == [10, 10, 10, 1]
+
+
+def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
+    clip_options, d3_options, tmp_path, capsys
+):
+    clip = f"--weights {clip_options['weights']} --steps 1 --batch-size 2 --attack-steps 1"
+    d3 = {key: value for key, value in d3_options.items() if key not in ("data", "preset")}
+    flags = {
+        "steps": "--recipes classifier --network small_cnn --steps 2 --batch-size 2",
+        "attacks": "--models test_resnet 2 16 --attack-steps 1 --calls 1",
+        "cifar10": "--steps 1 --batch-size 2 --image-size 8 --test-samples 1",
+        "autoattack": "--samples 1 --eps 0.9",
+        "tests": "--numprocesses 0 tests/dac/test_replay.py",
+        **dict.fromkeys(("pets-paper", "pets-gpu", "pets-pgd"), f"{clip} --test-samples 1"),
+        "d3": " ".join(tiny.to_flags(d3 | {"steps": 1, "adapters": "ca-ce", "test_samples": 1})),
+    }
+    (tmp_path / "flags.toml").write_text("".join(f"{k} = '{v}'\n" for k, v in flags.items()))
+    images = str(clip_options["data"])
+    options = {"out": tmp_path, "flags": tmp_path / "flags.toml", "only": tuple(flags)}
+    arguments = [
+        "gpu",
+        *tiny.to_flags(options | {"cifar10": images, "pets": images, "parallel": 1}),
+    ]
+
+    cli.main([*arguments, "--minutes", "0.001"])
+    statuses = re.findall(r"## \S+: (\w+ \w+)", capsys.readouterr().out)
+    assert statuses == ["stopped at", *["not started"] * (len(flags) - 1)]
+    cli.main(arguments)
+    output = capsys.readouterr().out
+    assert re.findall(r"## (\S+): finished", output) == list(flags), output
+    assert "AutoAttack" in json.loads((tmp_path / "autoattack.json").read_text())["output"]
+    cli.main([*arguments, "--minutes", "0.001"])
+    assert capsys.readouterr().out == output

@@ -54,6 +54,8 @@ class ClipConfig(RecipeOptions):
 
     seed: Annotated[Seed, _IF_TRAINING] = 0
     """Seeds image sampling, adapter initialisation, batch order and the attacks' random starts."""
+    replay: Annotated[bool, _IF_TRAINING] = False
+    """On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md."""
     save_every: Annotated[NonNegativeFloat, _IF_TRAINING] = 30
     """Seconds between checkpoints."""
     log_with: Annotated[tuple[str, ...], _IF_TRAINING] = ()

@@ -37,8 +37,12 @@ class RecipeOptions(HardwareOptions, TableOptions, _InputOutputOptions):
     # Paths, hardware and the final evaluation, which may differ when a run is resumed.
     mutable_on_resume: ClassVar[set[str]] = {
         *("data", "out", "preset", "config", "class_names", "device", "micro_batch", "log_with"),
+<<<<<<< HEAD
         *("save_every", "weights", "precision", "suite", "test_samples", "attacks"),
         *TableOptions.model_fields,  # the fingerprints of the data show any change
+=======
+        *("save_every", "weights", "precision", "suite", "test_samples", "attacks", "replay"),
+>>>>>>> 88ada7f (Add one benchmark command for a GPU, and a replay option)
     }
 
     class_names: Path | None = None
@@ -47,6 +51,8 @@ class RecipeOptions(HardwareOptions, TableOptions, _InputOutputOptions):
     """Seeds image sampling, adapter initialisation, batch order and the attacks' random starts."""
     micro_batch: PositiveInt = 32
     """The maximum number of images per forward pass. Lower it to save memory."""
+    replay: bool = False
+    """On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md."""
     save_every: Annotated[float, Field(ge=0)] = 30
     """Seconds between checkpoints."""
     log_with: tuple[str, ...] = ()
