@@ -234,11 +234,12 @@ def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
 ):
     clip = f"--weights {clip_options['weights']} --steps 1 --batch-size 2 --attack-steps 1"
     d3 = {key: value for key, value in d3_options.items() if key not in ("data", "preset")}
+    model = "--model adapters_lib.classifier.networks:build_small_cnn"
     flags = {
         "steps": "--recipes classifier --network small_cnn --steps 2 --batch-size 2",
         "attacks": "--models test_resnet 2 16 --attack-steps 1 --calls 1",
-        "cifar10": "--steps 1 --batch-size 2 --image-size 8 --test-samples 1",
-        "autoattack": "--samples 1 --eps 0.9",
+        "cifar10": f"{model} --steps 1 --test-samples 1",
+        "autoattack": f"{model} --samples 1 --suite pgd20",
         "tests": "--numprocesses 0 tests/dac/test_replay.py",
         **dict.fromkeys(("pets-paper", "pets-gpu", "pets-pgd"), f"{clip} --test-samples 1"),
         "d3": " ".join(tiny.to_flags(d3 | {"steps": 1, "adapters": "ca-ce", "test_samples": 1})),
@@ -257,6 +258,6 @@ def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
     cli.main(arguments)
     output = capsys.readouterr().out
     assert re.findall(r"## (\S+): finished", output) == list(flags), output
-    assert "AutoAttack" in json.loads((tmp_path / "autoattack.json").read_text())["output"]
+    assert "1 images" in json.loads((tmp_path / "autoattack.json").read_text())["output"]
     cli.main([*arguments, "--minutes", "0.001"])
     assert capsys.readouterr().out == output
