@@ -99,7 +99,7 @@ def _run_job(arguments: list[str], stem: Path, deadline: float) -> str:
         if (start_time := time.monotonic()) >= deadline:
             return "not started within the time limit"
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["adapters_lib.api"])  # torch is imported once
+        context.set_forkserver_preload(["adapters_lib.api", "open_clip", "scipy.stats"])
         process = context.Process(target=_run_module, args=(arguments, output_path, log_path))
         process.start()
         process.join(deadline - start_time if math.isfinite(deadline) else None)
