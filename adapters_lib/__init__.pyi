@@ -22,6 +22,7 @@ def train_classifier(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
@@ -78,6 +79,7 @@ def train_classifier(
         seed: Seeds image sampling, adapter initialisation, batch order and the attacks' random
             starts.
         micro_batch: The maximum number of images per forward pass. Up to 64 px, 128 unless given.
+        replay: On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md.
         save_every: Seconds between checkpoints.
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         image_size: The side of the square images that --model takes. By default its config's, or
@@ -136,6 +138,7 @@ def train_classifier(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int | Sequence[int] = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
@@ -187,6 +190,7 @@ def train_clip(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     method: Literal['dac', 'clean', 'pgd', 'zero-shot'] = ...,
@@ -243,6 +247,7 @@ def train_clip(
         seed: Seeds image sampling, adapter initialisation, batch order and the attacks' random
             starts.
         micro_batch: The maximum number of images per forward pass. Lower it to save memory.
+        replay: On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md.
         save_every: Seconds between checkpoints.
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         method: The curriculum, or a baseline: no attack, a fixed full-strength attack, or no
@@ -301,6 +306,7 @@ def train_clip(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int | Sequence[int] = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     method: Literal['dac', 'clean', 'pgd', 'zero-shot'] | Sequence[Literal['dac', 'clean', 'pgd', 'zero-shot']] = ...,
@@ -355,6 +361,7 @@ def train_d3(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     adapters: Sequence[Literal['ca-ce', 'ca-rce', 'ra-ce', 'ra-rce']] = ...,
@@ -415,6 +422,7 @@ def train_d3(
             starts.
         micro_batch: The maximum number of images per forward pass, which is also the batch norms'
             batch.
+        replay: On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md.
         save_every: Seconds between checkpoints.
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         adapters: Clean (ca) and robust (ra) adapters, under cross-entropy (ce) or its reverse
@@ -479,6 +487,7 @@ def train_d3(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int | Sequence[int] = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     adapters: Sequence[Literal['ca-ce', 'ca-rce', 'ra-ce', 'ra-rce']] = ...,

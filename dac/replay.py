@@ -94,7 +94,8 @@ class _Graph:
         self._inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         self._graph, self._device = torch.cuda.CUDAGraph(), device
         # The graphs can share their memory, because each one's outputs are copied at once.
-        pool = next((g._graph.pool() for g in _live_graphs if g._device == device), None)
+        others = list(_live_graphs)  # referenced, since collecting one would break the capture
+        pool = next((g._graph.pool() for g in others if g._device == device), None)
         torch.clear_autocast_cache()  # a graph must neither read nor own the cached weights
         stream = _get_side_stream(device)
         with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):

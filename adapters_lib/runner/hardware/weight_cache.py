@@ -11,8 +11,8 @@ class WeightCache:
 
     def __init__(self, transform: Callable[[Tensor], Tensor] = torch.positive) -> None:
         self._transform = transform
-        self._key: object = None
-        self._cached = torch.empty(0)
+        # One entry for each dtype, so that an fp32 pass does not free what a CUDA graph reads.
+        self._entries: dict[torch.dtype, tuple[object, Tensor]] = {}
 
     def __call__(self, weight: Tensor) -> Tensor:
         device_type = weight.device.type
@@ -20,8 +20,8 @@ class WeightCache:
             return self._transform(weight)
         uses_autocast = torch.is_autocast_enabled(device_type)
         dtype = torch.get_autocast_dtype(device_type) if uses_autocast else weight.dtype
-        key = dtype, weight.data_ptr(), weight._version
-        if key != self._key:
+        key = weight.data_ptr(), weight._version
+        if dtype not in self._entries or self._entries[dtype][0] != key:
             with torch.inference_mode(False):
-                self._key, self._cached = key, self._transform(weight.to(dtype))
-        return self._cached
+                self._entries[dtype] = key, self._transform(weight.to(dtype))
+        return self._entries[dtype][1]

@@ -37,12 +37,8 @@ class RecipeOptions(HardwareOptions, TableOptions, _InputOutputOptions):
     # Paths, hardware and the final evaluation, which may differ when a run is resumed.
     mutable_on_resume: ClassVar[set[str]] = {
         *("data", "out", "preset", "config", "class_names", "device", "micro_batch", "log_with"),
-<<<<<<< HEAD
-        *("save_every", "weights", "precision", "suite", "test_samples", "attacks"),
-        *TableOptions.model_fields,  # the fingerprints of the data show any change
-=======
         *("save_every", "weights", "precision", "suite", "test_samples", "attacks", "replay"),
->>>>>>> 88ada7f (Add one benchmark command for a GPU, and a replay option)
+        *TableOptions.model_fields,  # the fingerprints of the data show any change
     }
 
     class_names: Path | None = None
