@@ -242,7 +242,9 @@ def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
         "autoattack": f"{model} --samples 1 --suite pgd20",
         "tests": "--numprocesses 0 tests/dac/test_replay.py",
         **dict.fromkeys(("pets-paper", "pets-gpu", "pets-pgd"), f"{clip} --test-samples 1"),
-        "d3": " ".join(tiny.to_flags(d3 | {"steps": 1, "adapters": "ca-ce", "test_samples": 1})),
+        "d3": " ".join(
+            tiny.to_flags(d3 | {"steps": 1, "adapters": ("ca-ce", "ca-rce"), "test_samples": 1})
+        ),
     }
     (tmp_path / "flags.toml").write_text("".join(f"{k} = '{v}'\n" for k, v in flags.items()))
     images = str(clip_options["data"])
