@@ -72,7 +72,7 @@ def _predict(
         pixels = torch.stack([*map_function(preprocess_image, *zip(*batch, strict=True))])
         return pixels, torch.zeros(0)
 
-    def iter_load_functions() -> Iterator[data.LoadFunction]:
+    def iter_load_functions() -> Iterator[partial[data.Batch]]:
         for batch in batched(enumerate(items), batch_size, strict=False):
             paths.extend(str(item) if isinstance(item, Path) else None for _, item in batch)
             yield partial(load_batch, batch)

@@ -13,6 +13,7 @@ from adapters_lib.runner.training import (
     build_small_cnn,
     train,
 )
+from adapters_lib.runner.training.batches import iter_micro_batches
 from tests.fake_accelerator import record_activity
 
 
@@ -47,6 +48,24 @@ def test_loop_reads_statistics_for_several_steps_at_once(device, split, monkeypa
         model.register_forward_pre_hook(lambda *_: counts.append(activity.sync_count))
         history = train(Method(model), split, config).history
     assert (len(history), len(set(counts[48:]))) == (60, 4), activity.syncs
+
+
+@pytest.mark.parametrize("device_mib", [0, 1])
+def test_augmented_batches_equal_the_cpus_with_no_sync(device, monkeypatch, device_mib):
+    monkeypatch.setenv("DAC_DEVICE_MIB", str(device_mib))
+    pixels = torch.randint(256, (30, 3, 12, 12), dtype=torch.uint8).numpy()
+    split = Split.from_images(ImageArray(pixels, 255), torch.arange(30))
+    transform = ImageTransform(8, crop=0.4, shift=1, flip=True, augment=True)
+    arguments = split, TrainingConfig(12, 14, transform=transform), torch.arange(14).split(7), 3
+    expected = list(iter_micro_batches(*arguments, torch.device("cpu")))
+    batches = iter_micro_batches(*arguments, device)
+    actual = [next(batches)]
+    if device_mib:  # the images are on the device by now
+        monkeypatch.delattr(ImageArray, "load_pixels")
+    with record_activity(allow_float64=False) as activity:
+        actual += batches
+    assert activity.sync_count == 0, activity.syncs
+    torch.testing.assert_close([(x.cpu(), y.cpu()) for x, y in actual], expected, atol=0, rtol=0)
 
 
 def test_non_finite_step_is_skipped(device, split):

@@ -239,7 +239,14 @@ def iter_format_1_batches(split, config, assignment, first_step, device):
         size, (config.transform.crop, 1), interpolation=Image.BICUBIC
     )
     augment = transforms.TrivialAugmentWide(interpolation=bilinear, fill=128)
-    batches = split.iter_shuffled_batches(config.batch_size, config.seed)
+    generator, batch_size = (
+        torch.Generator().manual_seed(config.seed),
+        min(config.batch_size, len(split)),
+    )
+    orders = (torch.randperm(len(split), generator=generator) for _ in range(config.steps))
+    batches = (
+        split[rows] for o in orders for rows in o.split(batch_size) if len(rows) == batch_size
+    )
     for batch in islice(batches, first_step, None):
         images = [crop(split.images.load_image(index, size)) for index in batch.indices.tolist()]
         x = torch.stack([transforms.ToTensor()(augment(image)) for image in images])

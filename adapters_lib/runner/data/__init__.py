@@ -12,7 +12,7 @@ from adapters_lib.runner.data.dataset_objects import import_dataset
 from adapters_lib.runner.data.directories import is_unlabelled
 from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import DataError, ImageFiles
-from adapters_lib.runner.data.prefetch import Batch, LoadFunction, prefetch_batches
+from adapters_lib.runner.data.prefetch import Batch, prefetch_batches
 from adapters_lib.runner.data.preprocessing import ImageInput, Preprocessor
 from adapters_lib.runner.data.sources import (
     Dataset,
@@ -30,7 +30,7 @@ from adapters_lib.runner.data.sources import (
 )
 from adapters_lib.runner.data.split import Split
 from adapters_lib.runner.data.symmetry import is_flip_safe, is_trivial_augment_safe
-from adapters_lib.runner.data.transforms import ImageTransform, draw_seeds
+from adapters_lib.runner.data.transforms import ImageTransform
 
 __all__ = [
     "Batch",
@@ -40,12 +40,10 @@ __all__ = [
     "ImageFiles",
     "ImageInput",
     "ImageTransform",
-    "LoadFunction",
     "Preprocessor",
     "Split",
     "check_test_images",
     "depends_on_sorting",
-    "draw_seeds",
     "exclude_seen_images",
     "find_outputs",
     "format_names",

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from adapters_lib.runner.data import decoding
-from adapters_lib.runner.data.cache import ImageCache
 from adapters_lib.runner.data.fingerprints import compute_fingerprints
 from dac.evaluation.progress import StageProgress, show_progress
 
@@ -36,7 +36,7 @@ class ImageFiles:
     paths: Sequence[Path]
     white_levels: dict[str, float] = field(default_factory=dict)
     draft_size: int | None = None
-    cache: ImageCache = field(default_factory=ImageCache, init=False, repr=False, compare=False)
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -50,14 +50,15 @@ class ImageFiles:
         return self.paths[index].read_bytes()
 
     @cached_property
-    def summaries(self) -> list[tuple[dict[str, float], str]]:
-        """Each file's (peak, fingerprint). Raise DataError with the unreadable files."""
+    def summaries(self) -> list[tuple[dict[str, float], str, tuple[int, int]]]:
+        """Each file's (peak, fingerprint, size). Raise DataError with the unreadable files."""
 
         def summarize_file(path: Path) -> Any:
             progress.completed += 1
             try:
                 raw = decoding.RawImage.read(path, self.draft_size)
-                return raw.measure_peak(), compute_fingerprints(np.array(raw.to_rgb())[None])[0]
+                pixels = np.array(raw.to_rgb())
+                return raw.measure_peak(), *compute_fingerprints(pixels[None]), pixels.shape[:2]
             except Exception as error:  # Pillow's plugins raise many types
                 return f"{path}: {error}"
 
@@ -72,7 +73,12 @@ class ImageFiles:
 
     @cached_property
     def fingerprints(self) -> list[str]:
-        return [fingerprint for _, fingerprint in self.summaries]
+        return [fingerprint for _, fingerprint, _ in self.summaries]
+
+    @cached_property
+    def sizes(self) -> torch.Tensor:
+        """Each image's (height, width)."""
+        return torch.tensor([size for *_, size in self.summaries])
 
 
 def set_white_levels(collections: Sequence[ImageFiles], minimums: decoding.WhiteLevels) -> None:
@@ -80,7 +86,7 @@ def set_white_levels(collections: Sequence[ImageFiles], minimums: decoding.White
     peaks = [
         (path, *item)
         for images in collections
-        for path, (peak, _) in zip(images.paths, images.summaries, strict=True)
+        for path, (peak, *_) in zip(images.paths, images.summaries, strict=True)
         for item in peak.items()
     ]
     levels = dict(minimums)

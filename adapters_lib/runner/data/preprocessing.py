@@ -18,7 +18,8 @@ from adapters_lib.runner.data.decoding import (
     reduce_image,
 )
 from adapters_lib.runner.data.image_files import DataError
-from adapters_lib.runner.data.transforms import ImageTransform, to_unit_range
+from adapters_lib.runner.data.prefetch import to_unit_range
+from adapters_lib.runner.data.transforms import ImageTransform
 
 type ImageInput = str | Path | bytes | BinaryIO | Image.Image | np.ndarray | Tensor
 

@@ -11,11 +11,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from adapters_lib.runner.data.augmentation import DRAW_COUNT, augment_batch
 from adapters_lib.runner.data.discovery import get_natural_sort_key
 from adapters_lib.runner.data.fingerprints import compute_hash
 from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import DataError, ImageFiles
-from adapters_lib.runner.data.prefetch import Batch, move_batch, prefetch_batches
+from adapters_lib.runner.data.prefetch import Batch, prefetch_batches, to_unit_range
 from adapters_lib.runner.data.transforms import ImageTransform
 
 
@@ -50,20 +51,27 @@ class Split:
     @property
     def shape(self) -> tuple[int, ...]:
         """(channels, height, width). Only array-backed splits have one."""
-        return tuple(self._image_array.array.shape[1:])
+        return tuple(self._array.array.shape[1:])
 
-    def load_pixels(self, transform: ImageTransform | None, seeds: Tensor | None = None) -> Batch:
-        """Return (pixels, labels) on the CPU, as in `ImageTransform.load_pixels`."""
-        indices = self.indices.tolist()
-        if transform is None:
-            return self._image_array.load_tensor(indices), self.labels
-        return transform.load_pixels(self.images, indices, seeds), self.labels
+    def load_pixels(self, transform: ImageTransform | None) -> Batch:
+        """Return (pixels, labels) on the CPU, in the stored form of `transform`."""
+        indices, stored_form = (
+            self.indices.tolist(),
+            transform and transform.get_stored_form(self.images),
+        )
+        if stored_form is None:
+            return self._array.load_pixels(indices), self.labels
+        return stored_form.load_pixels(self.images, indices), self.labels
 
     def load_tensors(
         self, device: torch.device | str = "cpu", transform: ImageTransform | None = None
     ) -> Batch:
-        """Return (images in [0, 1], labels)."""
-        return move_batch(self.load_pixels(transform), torch.device(device))
+        """Return (images in [0, 1], labels). Any augmentation draws from the global generator."""
+        x = to_unit_range(self.load_pixels(transform)[0].to(device))
+        if transform and transform != transform.get_stored_form(self.images):
+            draws = torch.rand(len(x), DRAW_COUNT)
+            x = augment_batch(x, transform, draws, self.images.sizes[self.indices])
+        return x, self.labels.to(device)
 
     def iter_batches(
         self, size: int, device: torch.device | str, transform: ImageTransform | None
@@ -71,14 +79,6 @@ class Split:
         """Yield consecutive batches. `transform` must not be random."""
         batches = (self[start : start + size] for start in range(0, len(self), size))
         return prefetch_batches((partial(b.load_pixels, transform) for b in batches), device)
-
-    def iter_shuffled_batches(self, size: int, seed: int) -> Iterator[Split]:
-        """Yield full batches indefinitely, reshuffling each epoch."""
-        generator = torch.Generator().manual_seed(seed)
-        size = min(size, len(self))
-        while True:
-            order = torch.randperm(len(self), generator=generator)
-            yield from (self[indices] for indices in order.split(size) if len(indices) == size)
 
     def sample_per_class(self, per_class: Tensor | int, seed: int) -> tuple[Split, Split]:
         """Return (up to `per_class` images of each class, the rest). Samples of a seed nest."""
@@ -145,7 +145,7 @@ class Split:
         return self[torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))]
 
     @property
-    def _image_array(self) -> ImageArray:
+    def _array(self) -> ImageArray:
         if isinstance(self.images, ImageFiles):
             raise DataError("Image files must be resized first. Pass an .npz file here.")
         return self.images

@@ -3,23 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from random import Random
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
-from adapters_lib.runner.data.augmentation import apply_trivial_augment, sample_crop
 from adapters_lib.runner.data.image_array import ImageArray
 from adapters_lib.runner.data.image_files import ImageFiles, map_in_threads
+from adapters_lib.runner.data.prefetch import read_count_variable
 
 type Images = ImageArray | ImageFiles
 
 _MAX_EXACT_ASPECT_RATIO = 16
 _FULL_RESOLUTION = 2**24
+_DEFAULT_CACHE_MIB = 2048
 
 
 class LibraryResize(Protocol):
@@ -36,7 +35,7 @@ class LibraryResize(Protocol):
 
 @dataclass(frozen=True)
 class ImageTransform:
-    """Resizing to a square, with optional random augmentations.
+    """Resizing to a square, and the random augmentations that `augment_batch` applies.
 
     Attributes:
         crop: Take a random crop that covers at least this fraction of the area.
@@ -59,65 +58,40 @@ class ImageTransform:
     @property
     def decoding_size(self) -> int:
         """The size that decoding must allow for. A library reads every pixel of a large image."""
-        return _FULL_RESOLUTION if self.library and self.crop == 1 else self.size
+        return _FULL_RESOLUTION if self.library else self.size
 
-    def __call__(self, images: Images, indices: Sequence[int]) -> Tensor:
-        """Return a batch in [0, 1], augmented with seeds from torch's global generator."""
-        return to_unit_range(self.load_pixels(images, indices))
+    def get_stored_form(self, images: Images) -> ImageTransform:
+        """Return the part that is the same in every epoch.
 
-    def load_pixels(
-        self, images: Images, indices: Sequence[int], seeds: Tensor | None = None
-    ) -> Tensor:
-        """Return a batch for `to_unit_range`. Image i's augmentation depends only on `seeds[i]`."""
-        if self.crop == 1 and not (self.shift or self.flip or self.augment):
-            return self._load_centre_crops(images, indices)
-        seeds = draw_seeds(len(indices)) if seeds is None else seeds
-        if self.crop < 1 or self.augment:
-            pairs = zip(self._load_cached(images, indices), seeds.tolist(), strict=True)
-            x = torch.cat([self._augment_image(image, Random(seed)) for image, seed in pairs])
-        else:
-            x = self._load_centre_crops(images, indices)
-            if self.flip:
-                x = torch.where(seeds.view(-1, 1, 1, 1) % 2 == 1, x.flip(3), x)
-        if not self.shift:
-            return x
-        padded, count = functional.pad(x, [self.shift] * 4, mode="reflect"), 2 * self.shift + 1
-        # The flip and the two offsets are separate digits of the seed.
-        windows = padded.unfold(2, self.size, 1).unfold(3, self.size, 1)
-        return windows[torch.arange(len(x)), :, seeds // 2 % count, seeds // 2 // count % count]
+        For random crops it keeps the whole image, with about `size` x `size` pixels in the
+        smallest crop, but no more than the source has.
+        """
+        if self.crop == 1:
+            return ImageTransform(self.size, library=self.library, squash=self.squash)
+        side = min(math.ceil(self.size / math.sqrt(self.crop)), int(images.sizes.max()))
+        return ImageTransform(side, squash=True)
 
-    def _load_centre_crops(self, images: Images, indices: Sequence[int]) -> Tensor:
-        keeps_size = not self.library or self.library.keeps_size
+    def load_pixels(self, images: Images, indices: Sequence[int]) -> Tensor:
+        """Return `resize` of each image, for `to_unit_range`. Cache misses are decoded in parallel.
+
+        The cache never evicts: every epoch reads each image once, so no other policy has more hits.
+        """
         if (
-            keeps_size
-            and isinstance(images, ImageArray)
-            and images.array.shape[2:] == (self.size,) * 2
+            isinstance(images, ImageArray)
+            and images.array.shape[2:] == (self.size, self.size)
+            and (not self.library or self.library.keeps_size)
         ):
-            return images.load_tensor(indices).expand(-1, 3, -1, -1).contiguous()
-        return torch.cat(self._load_cached(images, indices))
-
-    def _load_cached(self, images: Images, indices: Sequence[int]) -> list[Tensor]:
-        """Return `resize` of each image. Cache misses are decoded in parallel."""
-        key = self.size, self.crop, self.library, self.squash
-        cached = {index: images.cache.get((index, key)) for index in indices}
-        found = {index: image for index, image in cached.items() if image is not None}
-        missing = [index for index in cached if index not in found]
-        size = self.decoding_size
-        decoded = map_in_threads(lambda i: self.resize(images.load_image(i, size)), missing)
-        for index, image in zip(missing, decoded, strict=True):
-            images.cache.add((index, key), image)
-            found[index] = image
-        return [found[index] for index in indices]
+            return images.load_pixels(indices).expand(-1, 3, -1, -1)
+        cache, size = images.cache.setdefault(self, {}), self.decoding_size
+        missing = [index for index in indices if index not in cache]
+        pairs = map_in_threads(lambda i: (i, self.resize(images.load_image(i, size))), missing)
+        capacity = read_count_variable("DAC_CACHE_MIB", _DEFAULT_CACHE_MIB) * 2**20
+        cache.update(pairs[: max(0, capacity // (3 * self.size**2) - len(cache))])
+        decoded = dict(pairs)
+        return torch.cat([decoded[i] if i in decoded else cache[i] for i in indices])
 
     def resize(self, image: Image.Image) -> Tensor:
-        """Do the work that is the same in every epoch. Return a 1 x 3 x H x W uint8 tensor."""
-        if self.crop < 1:
-            # The smallest random crop still has about `size` x `size` pixels.
-            scale = self.size / math.sqrt(self.crop * image.width * image.height)
-            if scale < 1:
-                width, height = (math.ceil(side * scale) for side in image.size)
-                image = image.resize((width, height), Image.Resampling.BICUBIC)
-            return _to_tensor(image)  # channels last, which torch resizes fastest
+        """Return a 1 x 3 x size x size uint8 tensor."""
         if self.library:
             return self.library(image)
         sides = (1, 1) if self.squash else image.size
@@ -151,27 +125,3 @@ class ImageTransform:
             else Image.Resampling.BICUBIC,
             "fill_color": plain[:, 0, 0].int().tolist() if height < self.size - 1 else [0, 0, 0],
         }
-
-    def _augment_image(self, image: Tensor, random: Random) -> Tensor:
-        if self.crop < 1:
-            rows, columns = sample_crop(image.shape[2], image.shape[3], self.crop, random)
-            crop = image[:, :, rows, columns].contiguous(memory_format=torch.channels_last)
-            image = functional.interpolate(crop, self.size, mode="bicubic", antialias=True)
-        if self.augment:
-            pixels = image[0].permute(1, 2, 0).contiguous().numpy()
-            image = _to_tensor(apply_trivial_augment(Image.fromarray(pixels), random))
-        return image.flip(3) if self.flip and random.random() < 0.5 else image
-
-
-def draw_seeds(count: int, generator: torch.Generator | None = None) -> Tensor:
-    return torch.randint(2**62, (count,), generator=generator)
-
-
-def to_unit_range(pixels: Tensor) -> Tensor:
-    """Return a contiguous batch in [0, 1]. Floating-point pixels are in that range already."""
-    pixels = pixels.contiguous()
-    return pixels if pixels.is_floating_point() else pixels.float().div_(255)
-
-
-def _to_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)

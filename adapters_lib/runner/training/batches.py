@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import torch
 from torch import Tensor
 
 from adapters_lib.runner import data, hardware
+from adapters_lib.runner.data import augmentation, prefetch
 from adapters_lib.runner.training.config import TrainingConfig
+
+_DEVICE_MEMORY_FRACTION = 1 / 8  # of a CUDA device, that the images may take
+_DEFAULT_DEVICE_MIB = 512  # on other accelerators
+_CHUNK_SIZE = 1024
 
 
 def assign_micro_batches(
@@ -19,8 +25,8 @@ def assign_micro_batches(
     process_count = context.process_count
     if batch_size < process_count:
         raise ValueError(f"A batch of {batch_size} is too small for {process_count} processes.")
-    count = min(math.ceil(batch_size / process_count / max_size), batch_size // process_count)
-    chunks = torch.arange(batch_size).tensor_split(count * process_count)
+    chunk_count = min(math.ceil(batch_size / process_count / max_size), batch_size // process_count)
+    chunks = torch.arange(batch_size).tensor_split(chunk_count * process_count)
     return chunks[context.rank :: process_count]
 
 
@@ -35,13 +41,49 @@ def iter_micro_batches(
 
     An image's augmentation does not depend on the worker, process or micro-batch that loads it.
     """
+    transform, batch_size = config.transform, min(config.batch_size, len(split))
+    steps = range(first_step, config.steps)
 
-    def iter_load_functions() -> Iterator[data.LoadFunction]:
-        batches = enumerate(split.iter_shuffled_batches(config.batch_size, config.seed))
-        for step, batch in islice(batches, first_step, config.steps):
+    def iter_rows() -> Iterator[Tensor]:
+        """Yield each micro-batch's rows of `split`. An epoch drops its last partial batch."""
+        generator = torch.Generator().manual_seed(config.seed)
+        orders = (torch.randperm(len(split), generator=generator) for _ in count())
+        batches = (rows for o in orders for rows in o.split(batch_size) if len(rows) == batch_size)
+        return (rows[i] for rows in islice(batches, first_step, config.steps) for i in assignment)
+
+    # A copy on the device pays only if images are read repeatedly.
+    if len(steps) * batch_size >= 2 * len(split) and _fits_on_device(split, transform, device):
+        chunks = (split[rows] for rows in torch.arange(len(split)).split(_CHUNK_SIZE))
+        pixels = torch.cat([chunk.load_pixels(transform)[0].to(device) for chunk in chunks])
+        labels = split.labels.to(device)
+        device_rows = (prefetch.move_tensor(rows, device) for rows in iter_rows())
+        batches = ((prefetch.to_unit_range(pixels[rows]), labels[rows]) for rows in device_rows)
+    else:
+        load_functions = (partial(split[rows].load_pixels, transform) for rows in iter_rows())
+        batches = data.prefetch_batches(load_functions, device)
+    sizes = split.images.sizes[split.indices]
+    with closing(batches):
+        for (step, indices), rows, (x, y) in zip(
+            ((step, indices) for step in steps for indices in assignment),
+            iter_rows(),
+            batches,
+            strict=True,
+        ):
             generator = torch.Generator().manual_seed(hash((config.seed, step)) % 2**63)
-            seeds = data.draw_seeds(len(batch), generator)
-            for indices in assignment:
-                yield partial(batch[indices].load_pixels, config.transform, seeds[indices])
+            draws = torch.rand(batch_size, augmentation.DRAW_COUNT, generator=generator)[indices]
+            yield (
+                augmentation.augment_batch(x, transform, draws, sizes[rows]) if transform else x,
+                y,
+            )
 
-    return data.prefetch_batches(iter_load_functions(), device)
+
+def _fits_on_device(
+    split: data.Split, transform: data.ImageTransform | None, device: torch.device
+) -> bool:
+    """On the CPU, the source's array or cache already holds the images."""
+    total_mib = torch.cuda.mem_get_info(device)[1] // 2**20 if device.type == "cuda" else 0
+    default = int(_DEVICE_MEMORY_FRACTION * total_mib) or _DEFAULT_DEVICE_MIB
+    capacity = prefetch.read_count_variable("DAC_DEVICE_MIB", default) * 2**20
+    return (
+        device.type != "cpu" and len(split) * split[:1].load_pixels(transform)[0].nbytes <= capacity
+    )

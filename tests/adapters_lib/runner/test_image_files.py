@@ -20,7 +20,9 @@ GREY = COLOUR[..., :1].repeat(3, 2)
 
 
 def read_pixels(path, size=12):
-    return ImageTransform(size)(ImageFiles([path]), [0])[0].permute(1, 2, 0).numpy() * 255
+    return (
+        ImageTransform(size).load_pixels(ImageFiles([path]), [0])[0].permute(1, 2, 0).numpy() * 1.0
+    )
 
 
 def save_rotated(path):
@@ -69,33 +71,13 @@ def test_resize_matches_open_clip(tmp_path, size):
     )
     array = ImageArray(np.asarray(image).transpose(2, 0, 1)[None], 255)
     for images in (ImageFiles([tmp_path / "a.png"]), array):
-        torch.testing.assert_close(transform(images, [0])[0], expected)
+        torch.testing.assert_close(transform.load_pixels(images, [0])[0] / 255, expected)
 
 
 def test_large_image_reduction_matches_exact_resize(tmp_path):
     Image.fromarray(COLOUR).resize((1500, 1500)).save(tmp_path / "a.jpg", quality=95)
     exact = Image.open(tmp_path / "a.jpg").resize((32, 32))
     assert np.abs(read_pixels(tmp_path / "a.jpg", 32) - np.asarray(exact)).mean() < 2.5
-
-
-def test_shift_and_flip_transform_whole_images():
-    dot = np.zeros((1, 3, 9, 9))
-    dot[:, :, 4, 2] = 1
-    positions = ImageTransform(9, shift=1, flip=True)(ImageArray(dot), [0] * 400)[:, 0].nonzero()[
-        :, 1:
-    ]
-    expected = {(row, column) for row in (3, 4, 5) for column in (1, 2, 3, 5, 6, 7)}
-    assert set(map(tuple, positions.tolist())) == expected
-
-
-def test_augmentation_is_random_and_seeded():
-    def augment_with_seed():
-        torch.manual_seed(0)
-        return ImageTransform(8, augment=True)(images, [0] * 20)
-
-    images = ImageArray(np.random.default_rng(0).random((1, 3, 8, 8)))
-    assert len(augment_with_seed().unique(dim=0)) > 10
-    assert torch.equal(augment_with_seed(), augment_with_seed())
 
 
 def test_loading_lists_every_corrupt_file(tmp_path):
@@ -189,6 +171,6 @@ def test_elongated_image_is_cropped_before_resizing(tmp_path, monkeypatch, size)
     expected = open_clip.image_transform(32, is_train=False, mean=(0, 0, 0), std=(1, 1, 1))(image)
     sizes, resize = [], Image.Image.resize
     monkeypatch.setattr(Image.Image, "resize", lambda *a: sizes.append(a[1]) or resize(*a))
-    actual = ImageTransform(32)(ImageFiles([tmp_path / "a.png"]), [0])[0]
+    actual = ImageTransform(32).load_pixels(ImageFiles([tmp_path / "a.png"]), [0])[0] / 255
     torch.testing.assert_close(actual, expected, atol=2 / 255, rtol=0)
     assert sizes == [(32, 32)]

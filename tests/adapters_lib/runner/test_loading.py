@@ -1,8 +1,6 @@
 import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from random import Random
 
 import numpy as np
 import pytest
@@ -91,31 +89,62 @@ def test_invalid_worker_count_names_the_variable(monkeypatch):
         next(data.prefetch_batches([], "cpu"))
 
 
+def draw_uniform(count, width=augmentation.DRAW_COUNT):
+    return torch.rand(count, width, generator=torch.Generator().manual_seed(0))
+
+
+def test_shift_and_flip_transform_whole_images():
+    x, transform = torch.zeros(400, 3, 9, 9), data.ImageTransform(9, shift=1, flip=True)
+    x[:, :, 4, 2] = 1
+    x = augmentation.augment_batch(x, transform, draw_uniform(400), torch.full((400, 2), 9))
+    expected = {(row, column) for row in (3, 4, 5) for column in (1, 2, 3, 5, 6, 7)}
+    assert set(map(tuple, x[:, 0].nonzero()[:, 1:].tolist())) == expected
+
+
+def test_load_tensors_augments_from_the_global_generator(image_directory):
+    split = data.load_dataset(image_directory).train[torch.zeros(20).long()]
+    batches = [torch.manual_seed(0) and split.load_tensors("cpu", TRANSFORM)[0] for _ in range(2)]
+    assert batches[0].shape == (20, 3, 16, 16)
+    assert len(batches[0].unique(dim=0)) > 15
+    assert torch.equal(*batches)
+
+
 @pytest.mark.parametrize("shape", [(60, 80), (200, 20)])
 def test_crop_distribution_matches_torchvision(shape):
-    reference, random = v2.RandomResizedCrop(8, (0.3, 1)), Random(0)
+    reference, sizes = v2.RandomResizedCrop(8, (0.3, 1)), torch.tensor([shape] * 2000)
     expected = [reference.make_params([torch.empty(3, *shape)]) for _ in range(2000)]
     expected = np.array([[box[k] for k in ("top", "left", "height", "width")] for box in expected])
-    crops = (augmentation.sample_crop(*shape, 0.3, random) for _ in range(2000))
-    actual = np.array([[r.start, c.start, r.stop - r.start, c.stop - c.start] for r, c in crops])
+    actual = augmentation.sample_boxes(sizes, 0.3, draw_uniform(2000, 22)) * sizes.repeat(1, 2)
     for statistic in (np.mean, np.std):
-        np.testing.assert_allclose(statistic(actual, 0), statistic(expected, 0), atol=1)
+        np.testing.assert_allclose(statistic(actual.numpy(), 0), statistic(expected, 0), atol=1)
 
 
-def test_trivial_augment_operations_match_torchvision():
-    image = Image.fromarray(np.random.default_rng(0).integers(20, 220, (40, 40, 3), np.uint8))
+@pytest.mark.parametrize("box", [(0, 0, 1, 1), (0.1, 0.33, 0.8, 0.25)])
+def test_resized_box_matches_pillow(box):
+    x, (top, left, height, width) = draw_uniform(40, 40), 40 * np.array(box)
+    image = Image.fromarray(x.numpy()).resize((16, 16), box=(left, top, left + width, top + height))
+    actual = augmentation.resize_boxes(x[None, None], torch.tensor([box]).float(), 16)
+    np.testing.assert_allclose(actual[0, 0], np.clip(image, 0, 1), atol=1e-4)
+
+
+def test_trivial_augment_matches_torchvision():
+    image = (draw_uniform(3, 1600).view(3, 40, 40) * 200 + 20).byte()
     reference = v2.TrivialAugmentWide(interpolation=Image.Resampling.BILINEAR, fill=128)
-    space, errors = reference._AUGMENTATION_SPACE.items(), Counter()
-    for operation, (name, (get_magnitudes, signed)) in zip(
-        augmentation._OPERATIONS, space, strict=True
+    space = [*reference._AUGMENTATION_SPACE.items()]
+    cases = [(index, level) for level in (-23, 7, 29) for index in range(len(space))]
+    draws = torch.zeros(len(cases), augmentation.DRAW_COUNT)
+    draws[:, 3:5] = torch.tensor([((i + 0.5) / 14, (level + 30) / 60) for i, level in cases])
+    x, transform = image.expand(len(cases), -1, -1, -1) / 255, data.ImageTransform(40, augment=True)
+    for actual, (index, level) in zip(
+        augmentation.augment_batch(x, transform, draws, None), cases, strict=True
     ):
+        name, (get_magnitudes, is_signed) = space[index]
         magnitudes = get_magnitudes(31, 40, 40)
-        for strength in (-23, 7, 30):
-            magnitude = 0.0 if magnitudes is None else float(magnitudes[abs(strength)])
-            magnitude *= -1 if signed and strength < 0 else 1
-            expected = reference._apply_image_or_video_transform(
-                image, name, magnitude, reference.interpolation, reference._fill
-            )
-            difference = np.asarray(operation(image, strength / 30), int) - np.asarray(expected)
-            errors[name] += int((np.abs(difference) > 1).sum())
-    assert not +errors
+        magnitude = 0.0 if magnitudes is None else float(magnitudes[abs(level)])
+        magnitude *= -1 if is_signed and level < 0 else 1
+        expected = reference._apply_image_or_video_transform(
+            image, name, magnitude, reference.interpolation, reference._fill
+        )
+        # torchvision truncates to 8 bits twice, and blends the fill twice at a warped border.
+        errors = (255 * actual - expected).abs()
+        assert errors.quantile(0.9 if 1 <= index <= 5 else 1) <= 2, (name, level)
