@@ -15,7 +15,7 @@ from dac.batch import Batch
 from dac.schedules import Schedule
 
 _MIN_SCALE, _MAX_TARGET_SCALE = 0.02, 2.0
-_DECAY = 0.5  # per measurement, of the sums of signals and of the distance to the target scale
+_RATE = 0.25  # the fraction of its distance to the target that the scale moves per measurement
 _REDUCED_INTERVAL, _FULL_INTERVAL = 4, 16  # steps between measurements, below and at the full eps
 _SHRINKAGE = 0.05  # the step of the finite difference in _compute_signal
 _WARNING_SCALE, _WARNING_DEFICIT = 0.8, 64
@@ -93,11 +93,11 @@ class AdaptiveEps(EpsScheduler):
     def update_state(self, step: int, statistics: Mapping[str, Tensor]) -> None:
         signals = statistics.get("eps_signals")
         if signals is not None and signals.isfinite().all():
-            self._signal = self._signal * _DECAY + float(signals[0])
-            self._signal_drop = self._signal_drop * _DECAY + float(signals[1])
+            self._signal = self._signal / 2 + float(signals[0])
+            self._signal_drop = self._signal_drop / 2 + float(signals[1])
             target = self._signal / self._signal_drop if self._signal_drop > 0 else math.inf
             target = min(max(target, _MIN_SCALE), _MAX_TARGET_SCALE)
-            self._scale = min(1.0, target + _DECAY * (self._scale - target))
+            self._scale = min(1.0, self._scale + _RATE * (target - self._scale))
         self._deficit = 0.0 if self._scale == 1 else self._deficit + 1 - self._scale
         is_overdue = self._deficit >= max(_WARNING_DEFICIT, (self.duration or 0) / 2)
         if is_overdue or step + 1 == self.duration:

@@ -46,14 +46,15 @@ def compute_negated_loss(output, y):
         {"weight": 1},
         {"weight": 1, "bias": 3},  # miscalibrated, as under class weights in the training loss
         {"weight": -1, "loss": compute_negated_loss},
-        {"weight": 1, "loss": lambda output, y: (output - y).square()[:, 0] + 5},
+        {"weight": 1, "bias": 0.5, "loss": lambda output, y: (output - y).square()[:, 0] + 5},
         {"weight": 1, "bias": 0.5, "task": dac.tasks.Regression()},
     ],
 )
 @pytest.mark.parametrize("calls_per_step", [1, 4])
 def test_eps_converges_to_the_margin_at_which_the_classes_meet(options, calls_per_step):
     scales = run_steps(build_curriculum(**options), [0.4] * 14, calls_per_step)
-    assert scales[:2] + scales[5::4] == pytest.approx([1, 0.7, 0.55, 0.475, 0.4375], abs=0.01)
+    expected = [0.4 + 0.6 * 0.75**measurement_count for measurement_count in range(5)]
+    assert [scales[0], *scales[1::4]] == pytest.approx(expected, abs=0.01)
 
 
 def test_eps_stays_full_while_the_classes_are_separable():
@@ -61,8 +62,8 @@ def test_eps_stays_full_while_the_classes_are_separable():
 
 
 def test_eps_returns_to_full_size_with_the_margin():
-    scales = run_steps(build_curriculum(weight=1), [0.1] * 20 + [1.5] * 14)
-    assert (scales[19] < 0.2, scales[-1]) == (True, 1)
+    scales = run_steps(build_curriculum(weight=1), [0.1] * 32 + [1.5] * 22)
+    assert (scales[31] < 0.2, scales[-1]) == (True, 1)
 
 
 def test_targeted_attack_stays_at_the_full_eps():
@@ -85,7 +86,7 @@ def test_class_weights_in_the_training_loss_reach_the_full_eps():
     assert min(scales[-50:]) == 1
 
 
-@pytest.mark.parametrize(("duration", "step_count"), [(10, 10), (None, 130)])
+@pytest.mark.parametrize(("duration", "step_count"), [(30, 30), (None, 130)])
 def test_reduced_eps_is_reported_at_duration_or_after_64_lost_steps(duration, step_count):
     curriculum = build_curriculum(duration, weight=1)
     with pytest.warns(UserWarning, match=r"Training is at only 4\d% of eps"):
@@ -96,11 +97,11 @@ def test_short_run_of_unknown_length_reports_a_reduced_eps_when_it_is_deleted(re
     gc.collect()  # finalises the curricula of earlier tests
     recwarn.clear()
     reduced, recovered = build_curriculum(weight=1), build_curriculum(weight=1)
-    run_steps(reduced, [0.4] * 3)
-    run_steps(recovered, [0.4] * 3 + [2] * 9)
+    run_steps(reduced, [0.2] * 6)
+    run_steps(recovered, [0.2] * 6 + [2] * 9)
     assert not recwarn
     del reduced, recovered
-    assert [str(warning.message)[:30] for warning in recwarn] == ["Training is at only 70% of eps"]
+    assert [str(warning.message)[:30] for warning in recwarn] == ["Training is at only 65% of eps"]
 
 
 def test_state_resumes_exactly():
@@ -115,7 +116,7 @@ def test_format_2_state_keeps_its_scale():
     eps_state = {"scale": 0.3, "loss_ratio": 0.9, "class_counts": [8, 8], "steps_below_full": 5}
     curriculum = build_curriculum()
     curriculum.load_state_dict({"step": 5, "calls": [5] * 3, "rule": {}, "eps": eps_state})
-    assert run_steps(curriculum, [2] * 5) == pytest.approx([0.3] * 4 + [1])
+    assert run_steps(curriculum, [2] * 5) == pytest.approx([0.3] * 4 + [0.725], abs=0.01)
 
 
 def build_overshooting_curriculum():

@@ -113,7 +113,7 @@ def test_custom_rule_gets_eps_control_from_its_scheduler(model, xy):
     rule = FixedPolicyRule(StoppingPolicy(AttackConfig(1)))
     rule.eps_scheduler = dac.rules.AdaptiveEps()
     curriculum, x = dac.Curriculum(dac.PGD(model, EPS), rule=rule), xy[0]
-    for scale in (1, 0.51):  # halfway to the minimum of 0.02
+    for scale in (1, 0.755):  # a quarter of the way to the minimum of 0.02
         adversarial = curriculum(x, model(x).argmin(1))
         assert distance(adversarial, x).max().item() == pytest.approx(scale * EPS, rel=1e-3)
         curriculum.step()

@@ -62,7 +62,7 @@ def test_keep_scales_the_saved_update(cpu_clip_run, clip_options, tmp_path):
         ({"rule": "paper", "c_max": 0}, [1, 1, 1]),
         ({"eps_ramp": 1}, [1 / 3, 2 / 3, 1]),
         ({"method": "pgd"}, [1, 1, 1]),
-        ({}, [1, 0.51]),  # the tiny model starts at chance level, so the default rule reduces eps
+        ({}, [1, 0.755]),  # the tiny model starts at chance level, so the default rule reduces eps
     ],
 )
 @pytest.mark.filterwarnings("ignore:After 3 steps")
