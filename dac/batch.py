@@ -145,7 +145,7 @@ class Batch:
 
     def run_model(self, inputs: Tensor) -> Tensor:
         """Return the task's output for `inputs` in one pass, and record the pass in `tally`."""
-        tally, structure, y, count = self.tally, self.structure, self.y, len(inputs)
+        tally, structure, y, count = self.tally, self.structure, self.y, inputs.shape[0]
         passes = tally.passes + count  # read first, so that a hook's count of this pass is dropped
         if inputs.is_cpu or (size := _compute_padded_size(count, tally.full_size)) == count:
             output = self.call(structure, y, inputs)
@@ -233,12 +233,10 @@ class Batch:
             self.output = torch.cat([part.output for part in parts])
             return direction
         self.output, backward = self._forward
-        ascent = self._output_gradient.direction
-        direction, extrema = gradients.run_backward(
-            backward, ascent, self.threat, self.x, self.mask
-        )
-        self.tally.gradient_extrema += extrema
-        return direction
+        (gradient,) = backward(self._output_gradient.direction)
+        direction = gradients.to_pixel_direction(gradient, self.threat, self.x, self.mask)
+        self.tally.gradient_extrema += direction.aminmax()
+        return direction.nan_to_num(0.0, 0.0, 0.0)
 
     @property
     def _exceeds_micro_batch(self) -> bool:
@@ -249,12 +247,14 @@ class Batch:
         return build_projection(self.threat, self.x0, self.mask)
 
     @cached_property
+    @torch.enable_grad()
     def _forward(self) -> tuple[Tensor, gradients.Backward]:
-        return gradients.run_forward(self.run_model, self.threat, self.dtype, self.x0, self.x)
+        return gradients.differentiate(self.run_model, self.inputs)
 
     @cached_property
+    @torch.enable_grad()
     def _output_gradient(self) -> gradients.OutputGradient:
-        return gradients.compute_output_gradient(self.loss, self.output, self.target)
+        return gradients.build_loss_gradient(self.loss, self.target)(self.output)
 
 
 def _compute_padded_size(row_count: int, full_size: int) -> int:

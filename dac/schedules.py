@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 from dac._torch_utils.validation import check_count
 
 type Schedule = Callable[[int], float]
+type _Decay = Callable[[float], float]  # from progress to the remaining fraction
 
 
 def constant(value: float) -> Schedule:
@@ -20,7 +21,7 @@ def linear(start: float, duration: int, end: float = 0.0) -> Schedule:
     >>> [linear(0.5, 2)(step) for step in range(4)]
     [0.5, 0.25, 0.0, 0.0]
     """
-    return _Interpolation(start, end, duration, _linear_decay)
+    return _build_schedule(start, end, duration, _linear_decay)
 
 
 def cosine(start: float, duration: int, end: float = 0.0) -> Schedule:
@@ -29,7 +30,7 @@ def cosine(start: float, duration: int, end: float = 0.0) -> Schedule:
     >>> [cosine(1.0, 2)(step) for step in range(4)]
     [1.0, 0.5, 0.0, 0.0]
     """
-    return _Interpolation(start, end, duration, _cosine_decay)
+    return _build_schedule(start, end, duration, _cosine_decay)
 
 
 def inverse_sqrt(duration: int) -> Schedule:
@@ -38,7 +39,7 @@ def inverse_sqrt(duration: int) -> Schedule:
     >>> [inverse_sqrt(100)(step) for step in (0, 1, 8, 33, 100)]
     [1.0, 0.5, 0.2, 0.1, 0.0]
     """
-    return _Interpolation(1.0, 0.0, duration, _inverse_sqrt_decay)
+    return _build_schedule(1.0, 0.0, duration, _inverse_sqrt_decay)
 
 
 def ramp(duration: int) -> Schedule:
@@ -51,20 +52,13 @@ def ramp(duration: int) -> Schedule:
     return linear(1 / duration, max(duration - 1, 1), end=1.0)
 
 
-@dataclass(frozen=True)
-class _Interpolation:
-    start: float
-    end: float
-    duration: int
-    remaining_fraction: Callable[[float], float]
+def _build_schedule(start: float, end: float, duration: int, decay: _Decay) -> Schedule:
+    check_count("duration", duration)
+    return partial(_interpolate, start, end, duration, decay)
 
-    def __post_init__(self) -> None:
-        check_count("duration", self.duration)
 
-    def __call__(self, step: int) -> float:
-        if step >= self.duration or self.start == self.end:
-            return self.end
-        return self.end + (self.start - self.end) * self.remaining_fraction(step / self.duration)
+def _interpolate(start: float, end: float, duration: int, decay: _Decay, step: int) -> float:
+    return end if step >= duration or start == end else end + (start - end) * decay(step / duration)
 
 
 def _linear_decay(progress: float) -> float:

@@ -16,9 +16,11 @@ from dac._torch_utils.norms import flatten_samples
 
 def call_model(model: nn.Module, inputs: Any, *arguments: Any, **options: Any) -> Any:
     """Return `model(inputs)`, `model(*inputs)` or `model(**inputs)`, with any further arguments."""
+    if isinstance(inputs, Tensor):
+        return model(inputs, *arguments, **options)
     if isinstance(inputs, Mapping):
         return model(*arguments, **inputs, **options)
-    return model(*(inputs if isinstance(inputs, tuple | list) else [inputs]), *arguments, **options)
+    return model(*inputs, *arguments, **options)
 
 
 class Task:
@@ -100,9 +102,11 @@ class Classification(Task):
         return target if target.is_floating_point() else target.long()
 
     def compute_output(self, model: nn.Module, inputs: Any, target: Any) -> Tensor:
-        output = outputs.select_entry(call_model(model, inputs), self.output_key)
-        outputs.check_logits_come_first(output)
-        return self._arrange_logits(outputs.extract_logits(output, len(target)), target)
+        output = call_model(model, inputs)
+        if not isinstance(output, Tensor):
+            output = outputs.select_entry(output, self.output_key)
+            outputs.check_logits_come_first(output)
+        return self._arrange_logits(outputs.extract_logits(output, target.shape[0]), target)
 
     def compute_loss(self, output: Tensor, target: Any) -> Tensor:
         return losses.cross_entropy(output, target, self.weight)
@@ -135,6 +139,9 @@ class MultiLabel(Classification):
 
     def _arrange_logits(self, logits: Tensor, target: Tensor) -> Tensor:
         return logits.unsqueeze(1) if logits.ndim > 1 else logits[:, None, None]
+
+    def compute_chance_loss(self, output: Tensor, target: Any) -> Tensor:
+        return Task.compute_chance_loss(self, output, target)  # each label has its own frequency
 
 
 class Segmentation(Classification):

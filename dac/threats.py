@@ -147,6 +147,8 @@ class Threat:
     def get_bounds(self, like: Tensor) -> tuple[Any, Any]:
         """The bounds, as two numbers or as two tensors that broadcast against `like`."""
         low, high = self.bounds or (-math.inf, math.inf)
+        if not isinstance(low, Tensor):
+            return low, high
         return self.broadcast(low, like), self.broadcast(high, like)
 
     def unmoved(self, x0: Tensor, x: Tensor) -> Tensor:
@@ -208,6 +210,8 @@ class Threat:
 
     def to_inputs(self, x0: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Pixels as the model takes them, rounded to values of `dtype` inside the ball."""
+        if dtype == x.dtype and self.normalization is None and not self.eight_bit:
+            return x
         x = self.representable(x0, x)
         if dtype == x.dtype or self.eps is None:
             return self.normalize(x).to(dtype)

@@ -90,6 +90,16 @@ def test_each_pretrained_example_attacks_its_model(example):
     assert (result.clean_accuracy, result.robust_accuracy, result.warnings) == (1, 0, ())
 
 
+@pytest.mark.download
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/tasks/*.py")), ids=lambda p: p.name)
+def test_each_task_example_improves_its_score_under_attack(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(example))
+    before, after, sign = names["before"], names["after"], 2 * names["task"].higher_is_better - 1
+    assert sign * before.robust_score < sign * before.clean_score
+    assert sign * before.robust_score < sign * after.robust_score
+
+
 def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "adapters_lib", "clip", "train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)

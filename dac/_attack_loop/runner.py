@@ -1,4 +1,7 @@
-"""One attack call: check the inputs, freeze the model, build a `Batch`, attack, convert back."""
+"""One attack call: build a checked `Batch`, freeze the model, attack, and convert the result back.
+
+An unscored call of PGD goes to the pure function `run_pgd`, and any other to `run_attack_loop`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from dac import losses, tasks
 from dac._attack_loop import checks
-from dac._attack_loop.loop import create_stop_record, run_attack_loop
+from dac._attack_loop.loop import StopRecord, create_stop_record, run_attack_loop
 from dac._functional.model_call import ModelCall
 from dac._functional.pgd import run_pgd
 from dac._torch_utils.deferred_checks import Check, DeferredChecks, check_now
@@ -25,9 +29,12 @@ from dac._torch_utils.validation import check_count
 from dac.batch import Batch, Tally
 from dac.memory_format import prefers_channels_last
 from dac.outcome import Outcome
-from dac.potency import Potency, StepPlan, add_default_members
+from dac.potency import Potency, add_default_members
 from dac.stopping import AttackConfig, StoppingPolicy
 from dac.threats import Threat
+
+type Measure = Callable[[Batch], dict[str, Tensor]]
+"""Computes statistics of a call's final examples."""
 
 
 def run_attack(
@@ -78,12 +85,13 @@ class AttackRunner:
     checks of the one before.
     """
 
-    default_task: tasks.Task | None = None  # selected once, from the first batch
+    _default_task: tasks.Task | None = None  # selected once, from the first batch
+    _custom_task: tasks.CustomLoss | None = None
     _validated: bool = False
     _pending_checks: DeferredChecks = field(default_factory=DeferredChecks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return AttackRunner, (self.default_task,)
+        return AttackRunner, (self._default_task,)
 
     def run(
         self,
@@ -97,7 +105,7 @@ class AttackRunner:
         threat: Threat | None = None,
         options: BatchOptions | None = None,
         eps_scale: float = 1.0,
-        measure: Callable[[Batch], dict[str, Tensor]] | None = lambda batch: {},
+        measure: Measure | None = lambda batch: {},
     ) -> tuple[Any, Any]:
         """Run `attack`. `threat` and `options` replace its own; `seed` is as in `RandomSource`.
 
@@ -117,32 +125,26 @@ class AttackRunner:
         previous_checks.run_callbacks()
         check = self._pending_checks if self._validated else check_now
 
-        scope, outcome = FrozenScope(attack.model, options.layer), None
+        scope = FrozenScope(attack.model, options.layer)
         try:
-            with enable_autograd(), scope:
+            with enable_autograd():
                 batch, clean = self.create_batch(
                     scope, attack.loss, threat, data, random, options, check, mask
                 )
                 batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
                 batch.threat = threat.scale_eps(batch.ramp)
                 is_one_pass = 0 < len(batch) <= (options.micro_batch_size or len(batch))
-                is_plain = is_one_pass and not config.scored_levels and config.max_level > 0
-                if is_plain and (plan := attack.plan_steps(batch, config.max_level)):
-                    pixels, record = _run_unscored(batch, plan), None
-                else:
-                    pixels, record = run_attack_loop(attack, batch, policy)
-                if measure:
-                    result = batch.configure(build_graphs=False).moved_unchecked(pixels)
-                    statistics = policy.get_statistics(result) | measure(result)
-                    outcome = Outcome(
-                        *record or create_stop_record(batch, policy),
-                        threat.unmoved(batch.x0, batch.as_received(pixels)),
-                        batch.tally.passes,
-                        config.threshold,
-                        None if threat.eps is None else batch.threat.max_eps,
-                        statistics,
-                        config.gap,
-                    )
+                is_unscored = is_one_pass and not config.scored_levels and config.max_level > 0
+                plan = attack.plan_steps(batch, config.max_level) if is_unscored else None
+                record = None
+                with scope:
+                    if plan:
+                        constants = batch.run_model, batch.loss, batch.threat, batch.dtype
+                        tensors = batch.x0, batch.target, batch.mask, batch.eps, *plan
+                        pixels, batch.tally.gradient_extrema = run_pgd(*constants, *tensors)
+                    else:
+                        pixels, record = run_attack_loop(attack, batch, policy)
+                    outcome = measure and _build_outcome(batch, pixels, record, policy, measure)
         finally:
             scope.restore()  # again, in case a KeyboardInterrupt skipped the scope's exit
 
@@ -172,25 +174,28 @@ class AttackRunner:
     ) -> tuple[Batch, Tensor]:
         """Return the checked, clean batch on the model's device, and the tensor that it attacks.
 
-        Call it inside `scope`. `all_labels` are those of a data set that `data` is a part of.
+        Any pass that this needs runs inside `scope`. If `data` is part of a data set, `all_labels`
+        has that set's labels, to select the task and to be checked.
         """
         model, device, layer = unwrap_ddp(scope.modules[0]), random.device, options.layer
         structure = data.structure.to(data.inputs.device, device)
         # Copies, because autograd rejects tensors that were created under inference mode.
-        clean, y = move_tensors((data.inputs, data.labels), device, copy=True)
+        clean = move_tensors(data.inputs, device, copy=True)
+        y = move_tensors(data.labels, device, copy=True)
         is_whole = all_labels is None or all_labels is data.labels
         data, all_labels = LabelledBatch(clean, structure, y), y if is_whole else all_labels
-        task = options.task or self._select_default_task(model, loss, data, all_labels)
+        task = options.task or self._select_default_task(scope, loss, data, all_labels)
         y = _prepare_target(task, y, options.ignore_index)
         call = ModelCall(model, task, None, options.micro_batch_size if task.is_per_sample else 1)
-        if scope.has_lazy_parameters and data.size:
-            call(structure, y, clean.clone())
-            scope.freeze_parameters()
+        if not self._validated and any(map(is_lazy, model.parameters())):
+            with scope, torch.no_grad():
+                call(structure, y, clean.clone())
         if layer is not None:
             parts = data._replace(labels=y).split(options.micro_batch_size or data.size or 1)
             runs = (partial(call, p.structure, p.labels, p.inputs) for p in parts)
             structure = structure.with_constant(clean)
-            clean = torch.cat([capture_output(layer, run) for run in runs])
+            with scope:
+                clean = torch.cat([capture_output(layer, run) for run in runs])
             checks.check_layer_output(clean, data.size)
         checks.check_inputs(clean, threat, check, is_masked=mask is not None)
         x0 = threat.clamp(threat.to_pixels(clean))
@@ -217,18 +222,21 @@ class AttackRunner:
         return batch, clean
 
     def _select_default_task(
-        self, model: nn.Module, loss: losses.Loss, data: LabelledBatch, all_labels: Any
+        self, scope: FrozenScope, loss: losses.Loss, data: LabelledBatch, all_labels: Any
     ) -> tasks.Task:
         if loss not in losses.CLASS_LOSSES:
-            return tasks.CustomLoss(loss)
-        if self.default_task is None and data.size:
+            if self._custom_task is None or self._custom_task.loss != loss:
+                self._custom_task = tasks.CustomLoss(loss)
+            return self._custom_task
+        if self._default_task is None and data.size:
+            model = unwrap_ddp(scope.modules[0])
             y, shape = tasks.Classification().prepare_target(all_labels), None
             if y.shape[1:].numel() > 1:  # the layout depends on the shape of the logits
                 inputs, structure, labels = data.select(slice(2))
-                with torch.no_grad():
+                with scope, torch.no_grad():
                     shape = ModelCall(model, tasks.Task())(structure, labels, inputs.clone()).shape
-            self.default_task = tasks.select_default_task(model, y, shape)
-        return self.default_task or tasks.Classification()
+            self._default_task = tasks.select_default_task(model, y, shape)
+        return self._default_task or tasks.Classification()
 
 
 @contextmanager
@@ -247,11 +255,24 @@ def enable_autograd() -> Iterator[None]:
         ) from error
 
 
-def _run_unscored(batch: Batch, plan: StepPlan) -> Tensor:
-    constants = batch.run_model, batch.loss, batch.threat, batch.dtype
-    pixels, _, extrema = run_pgd(*constants, batch.x0, batch.target, batch.mask, batch.eps, *plan)
-    batch.tally.gradient_extrema += extrema
-    return pixels
+def _build_outcome(
+    batch: Batch,
+    pixels: Tensor,
+    record: StopRecord | None,
+    policy: StoppingPolicy,
+    measure: Measure,
+) -> Outcome:
+    result, threat = batch.configure(build_graphs=False).moved_unchecked(pixels), batch.threat
+    statistics = policy.get_statistics(result) | measure(result)
+    return Outcome(
+        *(record or create_stop_record(batch, policy)),
+        unperturbed=threat.unmoved(batch.x0, batch.as_received(pixels)),
+        passes=batch.tally.passes,
+        threshold=policy.config.threshold,
+        eps=None if threat.eps is None else threat.max_eps,
+        statistics=statistics,
+        gap=policy.config.gap,
+    )
 
 
 def _prepare_target(task: tasks.Task, y: Any, ignore_index: int) -> Any:

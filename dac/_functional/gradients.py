@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from dac._torch_utils.norms import broadcast_per_sample, clamp_divisor, flatten_samples
 from dac.losses import MIN_LOG_ODDS, Loss, cross_entropy
@@ -35,26 +36,53 @@ class OutputGradient(NamedTuple):
     compute_size: Callable[[], Tensor]  # lazy, because a step needs only the direction
 
 
-def run_forward(
-    run_model: Callable[[Tensor], Tensor], threat: Threat, dtype: torch.dtype, x0: Tensor, x: Tensor
-) -> tuple[Tensor, Backward]:
-    """Return the output at the pixels `x`, as the model receives them in `dtype`."""
+def differentiate(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Backward]:
+    """Return `function(x)`, detached, and its backward pass. Autograd must be enabled.
 
-    def compute_output(pixels: Tensor) -> Tensor:
-        inputs = threat.normalize(pixels).to(dtype, copy=True)  # a model may write to its input
-        if dtype != pixels.dtype:  # round into the ball, and keep the graph
-            inputs = threat.to_inputs(x0, x, dtype) + (inputs - inputs.detach())
-        return run_model(inputs)
-
-    return _differentiate(compute_output, threat.representable(x0, x))
+    `function` may write to its input.
+    """
+    if torch.compiler.is_compiling():  # Dynamo does not trace autograd.grad
+        return torch.func.vjp(lambda x: function(x.clone()), x)  # type: ignore[return-value]
+    output = function((source := x.detach().requires_grad_()).clone())
+    return output.detach(), partial(_backpropagate, output, source)
 
 
-def compute_output_gradient(loss: Loss, output: Tensor, target: Any) -> OutputGradient:
-    """Return the gradient of each sample's `loss` with respect to its `output`."""
-    has_logits = loss is cross_entropy and output.ndim == 2 and output.shape[1] > 1
-    if has_logits and target.ndim == 1 and target.dtype == torch.long:
-        return _compute_cross_entropy_gradient(output, target.unsqueeze(1))
-    losses, backward = _differentiate(lambda output: loss(output, target), output)
+def build_loss_gradient(loss: Loss, target: Any) -> Callable[[Tensor], OutputGradient]:
+    """Return the function from an output to the gradient of each sample's `loss` there."""
+    if loss is cross_entropy and target.ndim == 1 and target.dtype == torch.long:
+        labels = target.unsqueeze(1)
+        return partial(_compute_cross_entropy_gradient, target, labels.clamp(min=0), labels < 0)
+    return partial(_compute_loss_gradient, loss, target)
+
+
+def to_pixel_direction(gradient: Tensor, threat: Threat, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Convert the gradient at the model's input to the attack's direction at the pixels `x`."""
+    if gradient.dtype != x.dtype or gradient.stride() != x.stride():
+        gradient = torch.empty_like(x).copy_(gradient)
+    if threat.normalization is not None:
+        gradient = gradient / threat.broadcast(threat.normalization[1], x)
+    gradient = gradient if mask is None else gradient.where(mask, 0)
+    return -gradient if threat.targeted else gradient
+
+
+def _backpropagate(output: Tensor, source: Tensor, weights: Tensor) -> tuple[Tensor]:
+    if output.requires_grad:
+        try:
+            # torch.autograd.grad, without argument checks that cost 5% of a small model's step.
+            (gradient,) = _engine_run_backward(
+                (output,), (weights,), False, False, (source,), True, accumulate_grad=False
+            )
+        except RuntimeError as error:
+            if "derivative for" in str(error):  # is not implemented, as for floor division
+                raise NoGradientError from error
+            raise
+        if gradient is not None:
+            return (gradient,)
+    raise NoGradientError
+
+
+def _compute_loss_gradient(loss: Loss, target: Any, output: Tensor) -> OutputGradient:
+    losses, backward = differentiate(lambda output: loss(output, target), output)
     if losses.shape[:1] != (len(output),):
         raise ValueError(
             f"loss returned shape {tuple(losses.shape)} for {len(output)} samples. "
@@ -67,42 +95,12 @@ def compute_output_gradient(loss: Loss, output: Tensor, target: Any) -> OutputGr
     return OutputGradient(gradient / broadcast_per_sample(size, gradient), lambda: size)
 
 
-def run_backward(
-    backward: Backward, ascent: Tensor, threat: Threat, x: Tensor, mask: Tensor | None
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Return the attack's direction at `x`, and its extrema before NaN entries are zeroed."""
-    (direction,) = backward(-ascent if threat.targeted else ascent)
-    if direction.stride() != x.stride():
-        direction = torch.empty_like(x).copy_(direction)
-    finite = direction.nan_to_num(0.0, 0.0, 0.0)
-    return finite if mask is None else finite * mask, direction.aminmax()
-
-
-def _differentiate(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Backward]:
-    """Return `function(x)`, detached, and its backward pass."""
-    if torch.compiler.is_compiling():  # Dynamo does not trace autograd.grad
-        return torch.func.vjp(function, x)  # type: ignore[return-value]
-    with torch.enable_grad():
-        output = function(source := x.detach().requires_grad_())
-    return output.detach(), partial(_backpropagate, output, source)
-
-
-def _backpropagate(output: Tensor, source: Tensor, weights: Tensor) -> tuple[Tensor]:
-    if output.requires_grad:
-        try:
-            (gradient,) = torch.autograd.grad(output, source, weights, allow_unused=True)
-        except RuntimeError as error:
-            if "derivative for" in str(error):  # is not implemented, as for floor division
-                raise NoGradientError from error
-            raise
-        if gradient is not None:
-            return (gradient,)
-    raise NoGradientError
-
-
-def _compute_cross_entropy_gradient(logits: Tensor, labels: Tensor) -> OutputGradient:
+def _compute_cross_entropy_gradient(
+    y: Tensor, column: Tensor, is_ignored: Tensor, logits: Tensor
+) -> OutputGradient:
     """Use the closed form, because autograd would cost as much as a small model's pass."""
-    column = labels.clamp(0, logits.shape[1] - 1)
+    if logits.ndim != 2 or logits.shape[1] == 1:
+        return _compute_loss_gradient(cross_entropy, y, logits)
     other_logits = logits.scatter(1, column, -math.inf)
 
     def compute_size() -> Tensor:
@@ -110,4 +108,4 @@ def _compute_cross_entropy_gradient(logits: Tensor, labels: Tensor) -> OutputGra
         return log_odds.clamp_(MIN_LOG_ODDS).sigmoid_()
 
     direction = other_logits.softmax(1).scatter_(1, column, -1)
-    return OutputGradient(direction.masked_fill_(labels < 0, 0), compute_size)  # ignored labels
+    return OutputGradient(direction.masked_fill_(is_ignored, 0), compute_size)

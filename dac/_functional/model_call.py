@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -38,14 +38,15 @@ class ModelCall:
     def __call__(self, structure: InputStructure, y: Any, attacked: Tensor) -> Tensor:
         """Return the task's output, with one row per sample, in float32 or float64."""
         if self.channels_last:
-            call = partial(self._compute_output, structure, y)
+            call = partial(replace(self, channels_last=False), structure, y)
             return call_channels_last(self.model, call, attacked).contiguous()
-        return self._compute_output(structure, y, attacked)
-
-    def _compute_output(self, structure: InputStructure, y: Any, attacked: Tensor) -> Tensor:
+        inputs = structure.assemble(attacked)
         structure.mark_batch_dynamic(attacked)
-        with self.context(attacked), _replace_output(self.layer, attacked):
-            output = self.task.compute_output(self.model, structure.assemble(attacked), y)
+        if self.layer is None and self.context is nullcontext:
+            output = self.task.compute_output(self.model, inputs, y)
+        else:
+            with self.context(attacked), _replace_output(self.layer, attacked):
+                output = self.task.compute_output(self.model, inputs, y)
         output = output if self.task.is_per_sample else output.expand(len(attacked))
         if not isinstance(output, Tensor) or output.shape[:1] != attacked.shape[:1]:
             raise ValueError(

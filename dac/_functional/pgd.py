@@ -1,16 +1,18 @@
 """Projected gradient descent as a pure function. The scored loop shares its step and projection."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dac._functional.gradients import compute_output_gradient, run_backward, run_forward
+from dac._functional.gradients import build_loss_gradient, differentiate, to_pixel_direction
 from dac.losses import Loss
 from dac.threats import PerFeature, Threat
 
 
+@torch.enable_grad()
 def run_pgd(
     run_model: Callable[[Tensor], Tensor],
     loss: Loss,
@@ -22,24 +24,28 @@ def run_pgd(
     eps: PerFeature,
     noise: Tensor | None,
     step_sizes: Sequence[PerFeature],
-) -> tuple[Tensor, Tensor, list[Tensor]]:
+) -> tuple[Tensor, list[Tensor]]:
     """Take one step from `x0 + noise` for each of `step_sizes`, inside a ball of radius `eps`.
 
     Shapes are static, and there is no host sync, random draw or mutation, so it can be compiled or
     captured. `eps` and the step sizes may then be tensors. The caller freezes the model.
 
-    Return the pixels, the last output and the extrema of the gradients, for the caller's checks.
+    Return the pixels, and the extrema of the first and the last gradient for the caller's checks.
     """
-    threat = threat.replace_eps(eps)
-    project = build_projection(threat, x0, mask)
+    threat = threat if eps is threat.eps else threat.replace_eps(eps)
+    project, compute_loss_gradient = (
+        build_projection(threat, x0, mask),
+        build_loss_gradient(loss, target),
+    )
     x, extrema = x0 if noise is None else project(x0 + noise), []
-    for step_size in step_sizes:
-        output, backward = run_forward(run_model, threat, dtype, x0, x)
-        ascent = compute_output_gradient(loss, output, target).direction
-        direction, step_extrema = run_backward(backward, ascent, threat, x, mask)
-        x = project(take_step(threat, x0, x, direction, step_size))
-        extrema += step_extrema
-    return x, output, extrema
+    for index, step_size in enumerate(step_sizes):
+        output, backward = differentiate(run_model, threat.to_inputs(x0, x, dtype))
+        (gradient,) = backward(compute_loss_gradient(output).direction)
+        direction = to_pixel_direction(gradient, threat, x, mask)
+        if index in (0, len(step_sizes) - 1):
+            extrema += direction.aminmax()
+        x = project(take_step(threat, x0, x, direction.nan_to_num(0.0, 0.0, 0.0), step_size))
+    return x, extrema
 
 
 def take_step(threat: Threat, x0: Tensor, x: Tensor, direction: Tensor, size: Any) -> Tensor:
@@ -61,5 +67,4 @@ def build_projection(threat: Threat, x0: Tensor, mask: Tensor | None) -> Callabl
         return lambda x: threat.project(x0, x if mask is None else x.where(mask, x0))
     eps = threat.broadcast(threat.eps, x0)
     radius = eps if mask is None else mask.to(x0.dtype) * eps
-    low, high = threat.clamp(x0 - radius), threat.clamp(x0 + radius)
-    return lambda x: x.clamp(low, high)
+    return partial(torch.clamp, min=threat.clamp(x0 - radius), max=threat.clamp(x0 + radius))

@@ -1,12 +1,10 @@
 """The scope in which every attack and evaluation runs."""
 
-import bisect
 import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -33,6 +31,7 @@ def frozen(model: nn.Module) -> AbstractContextManager[None]:
     A submodule may define `while_frozen()`, a context manager that is held for the length of
     the scope, to cache what cannot change meanwhile. Nested scopes enter it again.
     """
+    check_model(model)
     return FrozenScope(model)
 
 
@@ -44,26 +43,20 @@ class FrozenScope:
     """
 
     def __init__(self, model: nn.Module, hooked_layer: nn.Module | None = None) -> None:
-        check_model(model)
         self._hooked_layer = hooked_layer
         self.modules = list(model.modules())
-        self.has_lazy_parameters = False
         self._thread = threading.get_ident()
-        self._undo_stack: list[tuple[int, Any, Callable[[], object]]] = []
+        self._undo_stack: list[tuple[int, Callable[..., object], tuple[Any, ...]]] = []
 
     def __enter__(self) -> None:
         try:
             with _LOCK:
                 _ACTIVE_SCOPES.append(self)
-                for module in self.modules:
-                    if module.training and type(module).train is not nn.Module.train:
-                        self._call_train_method(module)
-                for module in self.modules:
-                    self._freeze_module(module)
-                self.freeze_parameters()
+                self._freeze()
                 for module in self.modules:
                     if cache := getattr(type(module), "while_frozen", None):
-                        self._enter_cache(module, cache(module))
+                        (context := cache(module)).__enter__()
+                        self._add_undo(context.__exit__, None, None, None)
         except BaseException:
             self.restore()
             raise
@@ -74,64 +67,58 @@ class FrozenScope:
         finally:
             self.restore()
 
-    def add_undo(self, owner: Any, action: Callable[[], object]) -> None:
-        """Run `action` on exit, or later if another thread still holds `owner` frozen."""
-        self._undo_stack.append((next(_UNDO_ORDER), owner, action))
-
     def restore(self) -> None:
+        """Undo the changes, or leave that to another thread's scope that shares a module."""
         with _LOCK:
             if self in _ACTIVE_SCOPES:
                 _ACTIVE_SCOPES.remove(self)
-            if not self._undo_stack:
-                return
-            holders = {
-                id(member): scope
-                for scope in _ACTIVE_SCOPES
-                if scope._thread != self._thread
-                for module in scope.modules
-                for member in (module, *module._parameters.values())
-            }
+            for scope in _ACTIVE_SCOPES:
+                if scope._thread != self._thread and {*scope.modules} & {*self.modules}:
+                    scope._undo_stack = sorted(scope._undo_stack + self._undo_stack)
+                    scope.modules = [*dict.fromkeys(scope.modules + self.modules)]
+                    self._undo_stack = []
             while self._undo_stack:
-                entry = _, owner, action = self._undo_stack[-1]
-                if holders and (holder := holders.get(id(owner))):
-                    bisect.insort(holder._undo_stack, entry, key=itemgetter(0))
-                else:
-                    action()
+                _, action, arguments = self._undo_stack[-1]
+                action(*arguments)
                 self._undo_stack.pop()
 
-    def freeze_parameters(self) -> None:
-        for module in self.modules:
-            for parameter in module._parameters.values():
-                if parameter is None or not parameter.requires_grad:
-                    continue
-                if is_lazy(parameter):
-                    self.has_lazy_parameters = True
-                elif not parameter.is_inference():  # whose flag could not be restored
-                    self.add_undo(parameter, parameter.requires_grad_)
-                    parameter.requires_grad_(False)
+    def _add_undo(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._undo_stack.append((next(_UNDO_ORDER), action, arguments))
 
-    def _freeze_module(self, module: nn.Module) -> None:
+    def _freeze(self) -> None:
+        training = [module for module in self.modules if module.training]
+        for module in training:
+            # An override may build or clear a cache for eval mode, as LeViT's does.
+            has_override = type(module).train is not nn.Module.train
+            if has_override and vars(module).get("merge_weights") is not True:
+                self._add_undo(_call_train_alone, module, True)
+                _call_train_alone(module, False)
+        self._add_undo(_set_modes, training, True)
+        _set_modes(training, False)
+        parameters = [p for m in self.modules for p in m._parameters.values() if p is not None]
+        # An inference tensor's flag could not be restored.
+        trainable = [
+            p for p in parameters if p.requires_grad and not (is_lazy(p) or p.is_inference())
+        ]
+        self._add_undo(_set_requires_grad, trainable, True)
+        _set_requires_grad(trainable, False)
+        for module in self.modules:
+            self._adapt_module(module)
+
+    def _adapt_module(self, module: nn.Module) -> None:
         if isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
             # cuDNN has no backward pass in eval mode. Without dropout, the modes are equivalent.
             self._set_attribute(module, "dropout", 0.0)
             self._set_attribute(module, "training", True)
-        elif module.training:
-            self._set_attribute(module, "training", False)
         if isinstance(module, DistributedDataParallel):
             # Ranks run different numbers of passes, so DDP's collectives would hang.
-            self._replace_forward(module, module.module.__call__)
+            self._set_attribute(module, "forward", module.module.__call__)
         elif vars(module).get("gradient_checkpointing") is True and self._can_checkpoint(module):
             # transformers checkpoints only in training mode.
-            self._replace_forward(module, partial(_run_checkpointed, module.forward))
+            self._set_attribute(module, "forward", partial(_run_checkpointed, module.forward))
         # Stock batch norm, which holds most buffers, writes none in eval mode.
         if module._buffers and type(module).forward is not _BatchNorm.forward:
             self._protect_buffers(module)
-
-    def _call_train_method(self, module: nn.Module) -> None:
-        """An override may build or clear a cache for eval mode, as LeViT's does."""
-        if vars(module).get("merge_weights") is not True:
-            self.add_undo(module, partial(_call_train_alone, module, True))
-            _call_train_alone(module, False)
 
     def _can_checkpoint(self, module: nn.Module) -> bool:
         """Containers have the flag too, and a recomputation would miss the layer's hook."""
@@ -142,19 +129,11 @@ class FrozenScope:
         )
 
     def _set_attribute(self, module: nn.Module, name: str, value: object) -> None:
-        # nn.Module.__setattr__ is slow, and only a scripted module needs it.
-        attributes = vars(module)
-        assign = attributes.__setitem__ if name in attributes else partial(setattr, module)
-        self.add_undo(module, partial(assign, name, getattr(module, name)))
-        assign(name, value)
-
-    def _replace_forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        attributes = vars(module)
-        if "forward" in attributes:
-            self.add_undo(module, partial(attributes.update, forward=attributes["forward"]))
+        if name in (attributes := vars(module)):
+            self._add_undo(attributes.__setitem__, name, attributes[name])
         else:
-            self.add_undo(module, partial(attributes.pop, "forward", None))
-        attributes["forward"] = forward
+            self._add_undo(attributes.pop, name, None)
+        attributes[name] = value
 
     def _protect_buffers(self, module: nn.Module) -> None:
         """Give the module copies of its buffers, as observers and counters write in eval mode."""
@@ -173,26 +152,34 @@ class FrozenScope:
             for name, buffer in originals.items():
                 buffers[name] = buffer
 
-        self.add_undo(module, restore_buffers)
+        self._add_undo(restore_buffers)
         for name, copy in copies.items():
             buffers[name] = copy
 
-    def _enter_cache(self, module: nn.Module, cache: AbstractContextManager[None]) -> None:
-        cache.__enter__()
-        self.add_undo(module, partial(cache.__exit__, None, None, None))
+
+def _set_modes(modules: list[nn.Module], mode: bool) -> None:
+    for module in modules:
+        if "training" in (attributes := vars(module)):
+            attributes["training"] = mode
+        else:  # nn.Module.__setattr__ is slow, and only a scripted module needs it
+            module.training = mode
+
+
+def _set_requires_grad(parameters: list[nn.Parameter], requires_grad: bool) -> None:
+    for parameter in parameters:
+        parameter.requires_grad = requires_grad
 
 
 def _call_train_alone(module: nn.Module, mode: bool) -> None:
     """Call `module.train(mode)` without its recursion, and leave every `training` flag as it is."""
-    modes = {member: member.training for member in module.modules()}
+    members = [[m for m in module.modules() if m.training == flag] for flag in (False, True)]
     try:
         vars(module)["children"] = tuple
         module.train(mode)
     finally:
         vars(module).pop("children", None)
-        for member, previous_mode in modes.items():
-            if member.training != previous_mode:
-                member.training = previous_mode
+        _set_modes(members[0], False)
+        _set_modes(members[1], True)
 
 
 def _run_checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +33,6 @@ class InputStructure:
     row_leaves: Sequence[int] = ()
     attacked_key: Any = None
 
-    @property
-    def is_single_tensor(self) -> bool:
-        return isinstance(self.template, int)
-
     def __getitem__(self, rows: Tensor | slice) -> InputStructure:
         if not self.row_leaves:
             return self
@@ -52,12 +49,19 @@ class InputStructure:
             device = target if leaf.device == source else leaf.device
             return move_tensors(leaf, device, copy=leaf.is_inference())
 
-        return self if self.is_single_tensor else replace(self, leaves=[*map(move, self.leaves)])
+        return self if self is _SINGLE_TENSOR else replace(self, leaves=[*map(move, self.leaves)])
 
     def assemble(self, attacked: Tensor) -> Any:
         """Return the caller's structure, with `attacked` in it."""
+        if self is _SINGLE_TENSOR:
+            return attacked
         leaves, attacked_index = self.leaves, self.attacked_index
         return _map_leaves(lambda i: attacked if i == attacked_index else leaves[i], self.template)
+
+    def extract_attacked(self, x: Any) -> Any:
+        """Return the attacked entry of `x`, which has this structure or is that entry."""
+        has_entry = self.attacked_key is not None and isinstance(x, Mapping | tuple | list)
+        return x[self.attacked_key] if has_entry else x
 
     def with_constant(self, value: Tensor) -> InputStructure:
         """Return the structure with `value` in place of the attacked tensor, as a leaf."""
@@ -69,9 +73,12 @@ class InputStructure:
     def mark_batch_dynamic(self, attacked: Tensor) -> None:
         """Tell a compiled model that the batch size varies, so that it compiles once."""
         if not torch.compiler.is_compiling() and (dynamo := sys.modules.get("torch._dynamo")):
-            for value in (attacked, *(self.leaves[index] for index in self.row_leaves)):
+            for value in (attacked, *[self.leaves[index] for index in self.row_leaves]):
                 if isinstance(value, Tensor):
                     dynamo.maybe_mark_dynamic(value, 0)
+
+
+_SINGLE_TENSOR = InputStructure()
 
 
 class LabelledBatch(NamedTuple):
@@ -106,7 +113,7 @@ def split_inputs(
     """Return the tensor to attack, by default the first floating-point one, and the rest."""
     if not isinstance(x, Mapping | tuple | list):
         _check_tensor(x, needs_floats)
-        return x, InputStructure()
+        return x, _SINGLE_TENSOR
     entries = dict(x) if isinstance(x, Mapping) else dict(enumerate(x))
     if input_key is None:
         tensors = {k: v for k, v in entries.items() if isinstance(v, Tensor) and v.ndim}
@@ -143,14 +150,11 @@ def split_inputs(
 
 def move_tensors(tree: Any, device: torch.device, copy: bool = False) -> Any:
     """Detach and move tensors, without a host sync unless the caller could overwrite them."""
-
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        asynchronous = leaf.is_cpu and device.type == "cuda" and not leaf.is_pinned()
-        return leaf.detach().to(device, copy=copy, non_blocking=asynchronous)
-
-    return _map_leaves(move, tree)
+    if not isinstance(tree, Tensor):
+        move = partial(move_tensors, device=device, copy=copy)
+        return _map_leaves(lambda leaf: move(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    asynchronous = tree.is_cpu and device.type == "cuda" and not tree.is_pinned()
+    return tree.detach().to(device, copy=copy, non_blocking=asynchronous)
 
 
 def _check_tensor(x: Tensor, needs_floats: bool) -> None:
@@ -172,9 +176,8 @@ def _convert_labels(y: Any, sample_count: int, dtype: torch.dtype) -> Any:
     """Convert numbers to a tensor, with floats no wider than `dtype`. Other lists stay lists."""
     if isinstance(y, Mapping):
         return {key: _convert_labels(value, sample_count, dtype) for key, value in y.items()}
-    if not (
-        isinstance(y, list | tuple)
-        and any(getattr(item, "ndim", 0) and torch.is_tensor(item) for item in y)
+    if not isinstance(y, Tensor) and not (
+        isinstance(y, list | tuple) and any(torch.is_tensor(v) and v.ndim for v in y)
     ):
         with suppress(TypeError, ValueError, RuntimeError):
             y = torch.as_tensor(y)
@@ -186,7 +189,7 @@ def _convert_labels(y: Any, sample_count: int, dtype: torch.dtype) -> Any:
         )
     if not isinstance(y, Tensor):
         return list(y)
-    return y.detach().to(dtype) if y.dtype == torch.float64 else y.detach()
+    return y.to(dtype) if y.dtype == torch.float64 else y
 
 
 def _map_leaves(

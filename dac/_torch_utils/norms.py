@@ -62,13 +62,11 @@ class Norm(ABC):
     def steepest(self, gradient: Tensor, lower: Tensor, upper: Tensor, radius: Radius) -> Tensor:
         """The point of the ball, from `lower` to `upper`, that is furthest along `gradient`."""
 
-    @abstractmethod
     def noise(self, like: Tensor, radius: Any, random: RandomSource) -> Tensor:
         """A random point of the ball."""
-
-    def _scale_randomly(self, direction: Tensor, radius: float, random: RandomSource) -> Tensor:
-        length = random.uniform(direction.new_empty(len(direction))) * radius
-        return self.unit(direction) * broadcast_per_sample(length, direction)
+        direction = self.unit(random.normal(like))
+        length = random.uniform(like.new_empty(len(like))) * radius
+        return direction * broadcast_per_sample(length, direction)
 
 
 class Linf(Norm):
@@ -113,9 +111,6 @@ class L2(Norm):
         scale = (remaining_budget / remaining_weight.clamp(min=1e-30)).amax(1, keepdim=True).sqrt()
         return gradient.sign() * torch.minimum(scale * weights, max_moves).reshape(gradient.shape)
 
-    def noise(self, like: Tensor, radius: Any, random: RandomSource) -> Tensor:
-        return self._scale_randomly(random.normal(like), radius, random)
-
 
 class L1(Norm):
     order, dual_order = 1, math.inf
@@ -136,9 +131,6 @@ class L1(Norm):
             (_broadcast_radius(radius, max_moves) - (max_moves.cumsum(1) - max_moves)).clamp(min=0),
         )
         return gradient.sign() * max_moves.scatter(1, order, filled).reshape(gradient.shape)
-
-    def noise(self, like: Tensor, radius: Any, random: RandomSource) -> Tensor:
-        return self._scale_randomly(random.normal(like), radius, random)
 
 
 def _compute_max_moves(gradient: Tensor, lower: Tensor, upper: Tensor, radius: Radius) -> Tensor:
@@ -164,4 +156,5 @@ def _with_feature_dims(x: Tensor) -> tuple[Tensor, list[int]]:
     return (x, [*range(1, x.ndim)]) if x.ndim > 1 else (x[:, None], [1])
 
 
-NORMS: Mapping[str, Norm] = frozendict(linf=Linf(), l2=L2(), l1=L1())
+# Dynamo cannot trace a frozendict.
+NORMS: Mapping[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}

@@ -22,8 +22,7 @@ def as_potency(attack: Any, threat: Threat | None = None) -> Potency:
     """
     if is_torchattack(attack):
         return from_torchattacks(attack, threat)
-    if not is_attack(attack):
-        missing = [name for name in REQUIRED_MEMBERS if not hasattr(attack, name)]
+    if missing := [name for name in REQUIRED_MEMBERS if not hasattr(attack, name)]:
         raise TypeError(
             f"A {type(attack).__name__} is not an attack: it lacks {', '.join(missing)}. Pass "
             "dac.PGD, a torchattacks object or a dac.Potency, or wrap a function of "

@@ -1,6 +1,6 @@
 """Attacks that cannot be resumed, only run again at a higher potency."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -48,8 +48,7 @@ class Rerun(Potency):
     def _run(self, batch: Batch, level: int) -> Tensor:
         clean = batch.threat.to_inputs(batch.x0, batch.x0, batch.dtype).clone()
         result = self.attack(batch.structure.assemble(clean), batch.target, level)
-        if not batch.structure.is_single_tensor and isinstance(result, Mapping | tuple | list):
-            result = result[batch.structure.attacked_key]
+        result = batch.structure.extract_attacked(result)
         if not isinstance(result, Tensor) or result.shape != clean.shape:
             actual = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(

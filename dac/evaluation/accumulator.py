@@ -99,14 +99,16 @@ class EvaluationAccumulator:
         dtypes = {tensor.dtype for tensor in (*self.model.parameters(), *self.model.buffers())}
         if inputs.is_floating_point() and inputs.itemsize < 4 and inputs.dtype not in dtypes:
             data = data._replace(inputs=inputs.float())
-        with enable_autograd(), (scope := FrozenScope(self.model, self.options.layer)):
+        scope = FrozenScope(self.model, self.options.layer)
+        with enable_autograd():
             batch, _ = self.runner.create_batch(
                 scope, margin, threat, data, self._random, self.options, all_labels=whole.labels
             )
             if batch.task.is_per_sample:
                 sample_count = max(whole.size, self.totals.input_count)
                 batch.tally.full_size = min(self.batch_size, sample_count)
-            return function(batch)
+            with scope:
+                return function(batch)
 
     def _evaluate_batch(
         self, on_stage: Callable[[str], None], data: LabelledBatch, batch: Batch
@@ -117,7 +119,7 @@ class EvaluationAccumulator:
             batch.y = batch.target = to_class_indices(y)
         is_plain = has_classes and output.ndim == 2
         if self.extra_attacks and has_classes and not is_plain:
-            batch.state["caller_labels"] = data.labels.to(batch.x.device, copy=True)
+            batch.state["caller_labels"] = data.labels.detach().to(batch.x.device, copy=True)
         if self._traits is None:
             check_resolution(
                 replace(batch, threat=next((t for t in self.threats if t.max_eps), batch.threat))

@@ -1,5 +1,6 @@
 """Detection of gradient masking, which inflates robust accuracy (Athalye et al. 2018)."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -85,14 +86,10 @@ class MaskingDetector:
     def merge_results(self, other: MaskingDetector) -> None:
         """Add the results of `other`, which checked other samples."""
         self.traits = self.traits if other.traits == ModelTraits() else other.traits
-        self.no_gradient |= other.no_gradient
-        self.non_finite |= other.non_finite
-        self.predicted_classes |= other.predicted_classes
-        self.label_classes |= other.label_classes
-        self.zero_gradient_count += other.zero_gradient_count
-        self.probed_count += other.probed_count
-        self.large_eps_robust_count += other.large_eps_robust_count
-        self.gradient_free_successes += other.gradient_free_successes
+        for name, value in vars(other).items():
+            if name != "traits":
+                combine = operator.or_ if isinstance(value, bool | set) else operator.add
+                setattr(self, name, combine(getattr(self, name), value))
 
     def format_warnings(self, sample_count: int) -> tuple[str, ...]:
         messages = []

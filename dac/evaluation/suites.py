@@ -272,5 +272,4 @@ class _CompleteRun(Potency):
             batch.tally.passes += outcome.passes
         if options.layer is not None:
             return apply_attack_output(batch, batch.x0 + result)
-        attacked = result if structure.is_single_tensor else result[structure.attacked_key]
-        return apply_attack_output(batch, own.to_pixels(attacked))
+        return apply_attack_output(batch, own.to_pixels(structure.extract_attacked(result)))

@@ -96,6 +96,24 @@ def test_buffers_are_unchanged(model, xy, call):
     torch.testing.assert_close(observed.state_dict(), before, rtol=0, atol=0)
 
 
+def test_frozen_calls_a_modules_own_train_method():
+    class Cached(nn.Sequential):
+        """Caches in eval mode until `train()`, as LeViT's attention does."""
+
+        cache = None
+
+        def train(self, mode=True):
+            self.cache = None if mode else self[0].weight.clone()
+            return super().train(mode)
+
+    model = Cached(nn.Linear(2, 2), nn.Dropout().eval())
+    for _ in range(2):
+        nn.init.normal_(model[0].weight)
+        with dac.frozen(model):
+            assert torch.equal(model.cache, model[0].weight)
+        assert (model.cache, [m.training for m in model.modules()]) == (None, [True, True, False])
+
+
 def test_attack_between_forward_and_backward_keeps_the_graph_valid(model, xy):
     class Scaled(nn.Module):
         def __init__(self):
