@@ -16,7 +16,7 @@ from dac._torch_utils.labels import find_errors
 from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
 from dac._torch_utils.rng import RandomSource
 from dac.losses import Loss
-from dac.tasks import Task
+from dac.tasks import Classification, CustomLoss, Task
 from dac.threats import PerFeature, Threat
 
 _PADDED_SIZE_COUNT = 4
@@ -29,18 +29,25 @@ class Tally:
     Attributes:
         full_size: The batch size from which padded sizes are derived.
         check_output: Validates the call's first output, and its first one with a graph.
-        check_level: 1 after an output without a graph was checked, and 2 after one with a graph.
+        checked_graph: Whether the output that was checked last had a graph.
     """
 
     full_size: int
     check_output: Callable[[Tensor], None] = lambda output: None
-    check_level: int = 0
+    checked_graph: bool | None = None
     passes: int = 0
     output_extrema: list[Tensor] = field(default_factory=list)
     gradient_extrema: list[Tensor] = field(default_factory=list)
 
     def add_passes(self, sample_count: int) -> None:
         self.passes += sample_count
+
+    def record_output(self, output: Tensor) -> None:
+        is_due = self.checked_graph is None or output.requires_grad > self.checked_graph
+        if is_due and output.shape[0]:
+            self.checked_graph = output.requires_grad
+            self.check_output(output)
+            self.output_extrema.append(output.detach().amax())
 
 
 @dataclass(eq=False)
@@ -154,10 +161,7 @@ class Batch:
             padded = torch.cat([inputs, inputs.detach()[rows[count:]]])
             output = self.call(structure[rows], select_rows(y, rows), padded)[:count]
         tally.passes = passes
-        if count and tally.check_level <= output.requires_grad:
-            tally.check_level = 1 + output.requires_grad
-            tally.check_output(output)
-            tally.output_extrema.append(output.detach().amax())
+        tally.record_output(output)
         return output
 
     @property
@@ -189,6 +193,11 @@ class Batch:
 
         It needs an `output` of class logits.
         """
+        if not isinstance(self.task, Classification | CustomLoss):
+            raise ValueError(
+                f"batch.fooled needs class logits, which {type(self.task).__name__} does not give. "
+                "Use a criterion and an eps scheduler that read only the loss, as the defaults do."
+            )
         targeted = self.threat.targeted
         errors = find_errors(self.output, self.target if targeted else self.y)
         has_error = flatten_samples(errors).any(1)
@@ -209,6 +218,9 @@ class Batch:
         """The task's output at `x`."""
         if self._parent:
             return self._parent[0].output[self._parent[1]]
+        if self._exceeds_micro_batch and self.call.build_graphs and not self.task.is_per_sample:
+            _ = self.direction  # its passes give the output too
+            return self.output
         if self._exceeds_micro_batch or not self.call.build_graphs:
             return self.predict(self.inputs)
         return self._forward[0]

@@ -27,25 +27,26 @@ class Task:
     """The base class of all tasks. A subclass must define `compute_loss`.
 
     Every method receives a batch and returns one row per sample. Samples leave a batch during an
-    attack, so a task holds no per-sample state.
+    attack, so a task holds no per-sample state, and no row may depend on another.
 
     Attributes:
         score_name: The name under which `evaluate` reports `compute_score`.
-        higher_is_better: Whether a higher score means a better model.
+        higher_is_better: Whether a higher score means a better model. Set it with `compute_score`.
         output_key: The key, index or attribute of the model's output that `compute_output` returns.
         is_per_sample: False if `compute_output` returns one scalar loss for the whole batch. Passes
             whose loss is read then take one sample each.
     """
 
     score_name: str = "loss"
-    higher_is_better: bool = False
+    higher_is_better: bool | None = None
     output_key: str | int | None = None
     is_per_sample: bool = True
 
     def prepare_target(self, target: Any) -> Any:
-        """Convert the caller's `y` to the `target` of the other methods. It must be idempotent.
+        """Convert the caller's `y` to the `target` of the other methods.
 
-        `y` arrives as a tensor if it is numeric, and otherwise as a list with one item per sample.
+        `y` arrives as a tensor if it is numeric, as a dict if it is one, and otherwise as a list.
+        Keep this idempotent if `evaluate` runs a transfer attack, which prepares its targets again.
         """
         return target
 
@@ -55,7 +56,7 @@ class Task:
         Return one differentiable tensor: by default `output_key`, or else the logits.
         """
         output = outputs.select_entry(call_model(model, inputs), self.output_key)
-        return outputs.extract_logits(output, len(target))
+        return outputs.extract_logits(output, _count_rows(target))
 
     def compute_loss(self, output: Tensor, target: Any) -> Tensor:
         """Return each sample's differentiable loss, which an attack maximises."""
@@ -199,7 +200,7 @@ class Regression(Task):
             default it is the only one with as many elements as the targets.
     """
 
-    score_name = "mean absolute error"
+    score_name, higher_is_better = "mean absolute error", False
 
     output_key: str | int | None = None
 
@@ -271,7 +272,7 @@ class CustomLoss(Task):
         output = call_model(model, inputs)
         self._has_logits = outputs.find_logits(output) is not None
         if self._has_logits:
-            return outputs.extract_logits(output, len(target))
+            return outputs.extract_logits(output, _count_rows(target))
         return self.loss(output, target)
 
     def compute_loss(self, output: Tensor, target: Any) -> Tensor:
@@ -308,7 +309,7 @@ def select_default_task(model: nn.Module, y: Tensor, logits_shape: torch.Size | 
     elif logits_shape is None or len(shape) < 2:
         return Classification()
     elif any(map(_is_causal_language_model, model.modules())):
-        reason = "The model is a causal language model, whose labels may be shifted or not"
+        reason = "A language model needs CausalLM(), or TokenClassification() for shifted labels"
     elif fits_classes_first and not (fits_classes_last and len(shape) == 2):
         return Segmentation()
     elif fits_classes_last and not fits_classes_first:
@@ -319,6 +320,10 @@ def select_default_task(model: nn.Module, y: Tensor, logits_shape: torch.Size | 
             "which does not determine the dimension of the classes"
         )
     raise ValueError(f"The task is ambiguous. {reason}. {outputs.TASK_REMEDY}")
+
+
+def _count_rows(target: Any) -> int:
+    return len(next(iter(target.values())) if isinstance(target, Mapping) else target)
 
 
 def _is_causal_language_model(module: Any) -> bool:

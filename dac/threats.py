@@ -18,6 +18,7 @@ type PerFeature = float | Tensor
 type Bounds = tuple[PerFeature, PerFeature] | None
 type Normalization = tuple[Sequence[float] | PerFeature, Sequence[float] | PerFeature] | None
 
+PIXEL_BOUNDS = (0.0, 1.0)
 _MIN_GREY_LEVELS = frozendict(eps=0.5, alpha=0.05)  # smaller values are fractions of 255 by mistake
 
 
@@ -225,6 +226,11 @@ class Threat:
         nearest = self.normalize(x).to(dtype)
         outside = (self.to_pixels(nearest) - x0).abs() > self.broadcast(self.eps, x0) * (1 + 1e-5)
         return torch.where(outside, nearest.nextafter(self.normalize(x0).to(dtype)), nearest)
+
+
+def resolve_bounds(bounds: Bounds, layer: object) -> Bounds:
+    """The default bounds are those of pixels, so they do not apply to a layer's output."""
+    return None if layer is not None and bounds is PIXEL_BOUNDS else bounds
 
 
 def parse_per_feature(name: str, value: Any) -> PerFeature:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dac._torch_utils.deferred_checks import Check, check_now
-from dac._torch_utils.labels import IGNORED, check_labels
+from dac._torch_utils.labels import check_labels, ignore_invalid_labels
 from dac._torch_utils.outputs import check_not_probabilities
 from dac.batch import Tally
 from dac.threats import Threat, describe_unit_error
@@ -54,9 +54,8 @@ def check_logits(y: Tensor, check: Check, is_first_call: bool, logits: Tensor) -
     if is_first_call:
         check_not_probabilities(logits)
     check_labels(logits, y, check)
-    if not y.is_cpu and y.dtype == torch.long and y.shape[1:] != logits.shape[1:]:
-        # Until a deferred check reports it, an invalid index must not crash a kernel.
-        y.masked_fill_((y < 0) | (y >= max(2, logits.shape[1:2].numel())), IGNORED)
+    if not y.is_cpu:
+        y.copy_(ignore_invalid_labels(y, logits))
 
 
 def check_layer_output(output: Tensor, sample_count: int) -> None:
@@ -147,7 +146,7 @@ def _check_range(
         remedy = (
             "If the batch is normalised, pass normalization=(mean, std), or normalise inside the "
             "model. For pixels from 0 to 255, pass bounds=(0, 255) and eps in grey levels. For "
-            "embeddings, a layer's output or other data with no fixed range, pass bounds=None."
+            "data that has no fixed range, pass bounds=None."
             if threat.normalization is None
             else "The inputs must be (pixels - mean) / std with the given normalization=."
         )

@@ -21,7 +21,7 @@ from dac._functional.pgd import run_pgd
 from dac._torch_utils.deferred_checks import Check, DeferredChecks, check_now
 from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import InputKey, LabelledBatch, move_tensors, parse_batch
-from dac._torch_utils.labels import IGNORED
+from dac._torch_utils.labels import IGNORED, is_multi_hot
 from dac._torch_utils.layer_hooks import capture_output
 from dac._torch_utils.model_wrappers import get_model_device, unwrap_ddp
 from dac._torch_utils.rng import RandomSource, draw_seed
@@ -29,7 +29,7 @@ from dac._torch_utils.validation import check_count
 from dac.batch import Batch, Tally
 from dac.memory_format import prefers_channels_last
 from dac.outcome import Outcome
-from dac.potency import Potency, add_default_members
+from dac.potency import Potency, StepPlan, add_default_members
 from dac.stopping import AttackConfig, StoppingPolicy
 from dac.threats import Threat
 
@@ -133,15 +133,12 @@ class AttackRunner:
                 )
                 batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
                 batch.threat = threat.scale_eps(batch.ramp)
-                is_one_pass = 0 < len(batch) <= (options.micro_batch_size or len(batch))
-                is_unscored = is_one_pass and not config.scored_levels and config.max_level > 0
-                plan = attack.plan_steps(batch, config.max_level) if is_unscored else None
-                record = None
+                plan, record = self._plan_unscored_call(attack, batch, config, options), None
                 with scope:
                     if plan:
-                        constants = batch.run_model, batch.loss, batch.threat, batch.dtype
-                        tensors = batch.x0, batch.target, batch.mask, batch.eps, *plan
-                        pixels, batch.tally.gradient_extrema = run_pgd(*constants, *tensors)
+                        constants = batch.call, batch.loss, batch.threat, batch.dtype
+                        tensors = batch.structure, batch.x0, batch.y, batch.mask, batch.eps
+                        pixels = _record_result(batch, plan, *run_pgd(*constants, *tensors, *plan))
                     else:
                         pixels, record = run_attack_loop(attack, batch, policy)
                     outcome = measure and _build_outcome(batch, pixels, record, policy, measure)
@@ -184,7 +181,7 @@ class AttackRunner:
         y = move_tensors(data.labels, device, copy=True)
         is_whole = all_labels is None or all_labels is data.labels
         data, all_labels = LabelledBatch(clean, structure, y), y if is_whole else all_labels
-        task = options.task or self._select_default_task(scope, loss, data, all_labels)
+        task = options.task or self._select_default_task(scope, loss, data, all_labels, check)
         y = _prepare_target(task, y, options.ignore_index)
         call = ModelCall(model, task, None, options.micro_batch_size if task.is_per_sample else 1)
         if not self._validated and any(map(is_lazy, model.parameters())):
@@ -221,8 +218,24 @@ class AttackRunner:
         )
         return batch, clean
 
+    def _plan_unscored_call(
+        self, attack: Potency, batch: Batch, config: AttackConfig, options: BatchOptions
+    ) -> StepPlan | None:
+        """Return the arguments for `run_pgd`, or None if the call needs the attack loop."""
+        fits_one_pass = 0 < len(batch) <= (options.micro_batch_size or len(batch))
+        # The loop checks the graph of a classifier's first output for a softmax.
+        is_checked = self._validated or not isinstance(batch.task, tasks.Classification)
+        if fits_one_pass and is_checked and config.max_level and not config.scored_levels:
+            return attack.plan_steps(batch, config.max_level)
+        return None
+
     def _select_default_task(
-        self, scope: FrozenScope, loss: losses.Loss, data: LabelledBatch, all_labels: Any
+        self,
+        scope: FrozenScope,
+        loss: losses.Loss,
+        data: LabelledBatch,
+        all_labels: Any,
+        check: Check,
     ) -> tasks.Task:
         if loss not in losses.CLASS_LOSSES:
             if self._custom_task is None or self._custom_task.loss != loss:
@@ -236,7 +249,19 @@ class AttackRunner:
                 with scope, torch.no_grad():
                     shape = ModelCall(model, tasks.Task())(structure, labels, inputs.clone()).shape
             self._default_task = tasks.select_default_task(model, y, shape)
+        elif (
+            type(self._default_task) is tasks.Classification
+            and data.size
+            and getattr(all_labels, "ndim", 0) == 2
+        ):
+            # The earlier batches of multi-label data may have had one label per row.
+            check(
+                [is_multi_hot(all_labels) & (all_labels.shape[1] > 1)], self._switch_to_multi_label
+            )
         return self._default_task or tasks.Classification()
+
+    def _switch_to_multi_label(self, has_several_labels: float) -> None:
+        self._default_task = tasks.MultiLabel() if has_several_labels else self._default_task
 
 
 @contextmanager
@@ -253,6 +278,15 @@ def enable_autograd() -> Iterator[None]:
             "cannot be differentiated. Build, load and move the model outside inference_mode, "
             "or use torch.no_grad() there."
         ) from error
+
+
+def _record_result(
+    batch: Batch, plan: StepPlan, pixels: Tensor, output: Tensor, extrema: list[Tensor]
+) -> Tensor:
+    batch.tally.add_passes(len(batch) * len(plan[1]))
+    batch.tally.record_output(output)
+    batch.tally.gradient_extrema += extrema
+    return pixels
 
 
 def _build_outcome(

@@ -8,44 +8,52 @@ import torch
 from torch import Tensor
 
 from dac._functional.gradients import build_loss_gradient, differentiate, to_pixel_direction
+from dac._functional.model_call import ModelCall
+from dac._torch_utils.inputs import InputStructure
+from dac._torch_utils.labels import ignore_invalid_labels
 from dac.losses import Loss
+from dac.tasks import Classification
 from dac.threats import PerFeature, Threat
 
 
 @torch.enable_grad()
 def run_pgd(
-    run_model: Callable[[Tensor], Tensor],
+    call: ModelCall,
     loss: Loss,
     threat: Threat,
     dtype: torch.dtype,
+    structure: InputStructure,
     x0: Tensor,
-    target: Any,
+    y: Any,
     mask: Tensor | None,
     eps: PerFeature,
     noise: Tensor | None,
     step_sizes: Sequence[PerFeature],
-) -> tuple[Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Take one step from `x0 + noise` for each of `step_sizes`, inside a ball of radius `eps`.
 
     Shapes are static, and there is no host sync, random draw or mutation, so it can be compiled or
     captured. `eps` and the step sizes may then be tensors. The caller freezes the model.
 
-    Return the pixels, and the extrema of the first and the last gradient for the caller's checks.
+    Return the pixels and, for the caller's checks, the last output and the extrema of the first
+    and the last gradient.
     """
     threat = threat if eps is threat.eps else threat.replace_eps(eps)
-    project, compute_loss_gradient = (
-        build_projection(threat, x0, mask),
-        build_loss_gradient(loss, target),
-    )
+    run_model, project = partial(call, structure, y), build_projection(threat, x0, mask)
     x, extrema = x0 if noise is None else project(x0 + noise), []
     for index, step_size in enumerate(step_sizes):
         output, backward = differentiate(run_model, threat.to_inputs(x0, x, dtype))
+        if index == 0:
+            target = (
+                ignore_invalid_labels(y, output) if isinstance(call.task, Classification) else y
+            )
+            compute_loss_gradient = build_loss_gradient(loss, target)
         (gradient,) = backward(compute_loss_gradient(output).direction)
         direction = to_pixel_direction(gradient, threat, x, mask)
         if index in (0, len(step_sizes) - 1):
             extrema += direction.aminmax()
         x = project(take_step(threat, x0, x, direction.nan_to_num(0.0, 0.0, 0.0), step_size))
-    return x, extrema
+    return x, output, extrema
 
 
 def take_step(threat: Threat, x0: Tensor, x: Tensor, direction: Tensor, size: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 type InputKey = int | str | None
 
-_TOKEN_REMEDY = "For tokens, pass layer=model.get_input_embeddings() and bounds=None."
+_TOKEN_REMEDY = "For tokens, pass layer=model.get_input_embeddings()."
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +185,8 @@ def _convert_labels(y: Any, sample_count: int, dtype: torch.dtype) -> Any:
     if shape[:1] != (sample_count,):
         raise ValueError(
             f"There are {sample_count} inputs, but y is a {type(y).__name__} of shape "
-            f"{tuple(shape)}. Pass one label per input, with a batch dimension for one sample."
+            f"{tuple(shape)}. Pass one label per input, also for a single sample. "
+            "Pass several targets as a dict."
         )
     if not isinstance(y, Tensor):
         return list(y)

@@ -67,12 +67,19 @@ def is_distribution(y: Tensor) -> Tensor:
     return ((y >= 0).all(1) & ((y.float().sum(1) - 1).abs() < 0.02)) | (y == IGNORED).all(1)
 
 
+def ignore_invalid_labels(y: Tensor, logits: Tensor) -> Tensor:
+    """Until a later check reports it, an index that is out of range must not crash a kernel."""
+    if y.shape[1:] == logits.shape[1:] and logits.shape[1:].numel() > 1:
+        return y
+    return y.where(y == y.clamp(0, max(2, logits.shape[1:2].numel()) - 1), IGNORED)
+
+
 def check_labels(logits: Tensor, y: Tensor, check: Check) -> None:
     """Raise ValueError if `y` does not fit the classes of `logits`. The rows may differ."""
     shape = to_class_logits(logits).shape[1:]
     class_count, binary = shape[0], shape != logits.shape[1:]
     if y.shape[1:] == shape:
-        return check([is_distribution(y).all()], _check_probabilities)
+        return check([is_distribution(y).all() | is_multi_hot(y)], _check_probabilities)
     if y.shape[1:].numel() != shape[1:].numel():
         raise ValueError(
             f"Labels of shape {tuple(y.shape)} do not fit a model with {class_count} classes and "

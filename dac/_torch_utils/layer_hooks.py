@@ -28,8 +28,9 @@ def edit_output(layer: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[
         yield
     if not call_count:
         raise ValueError(
-            f"layer=, a {type(layer).__name__}, was not called. Choose a module that the model "
-            "calls, and call the uncompiled model inside the `with ...perturb(x, y)` block."
+            f"layer=, a {type(layer).__name__}, was not called. Choose a module that an uncompiled "
+            "model calls, such as model.encoder.embed_tokens in T5, and call the model inside "
+            "any `with ...perturb(x, y)` block."
         )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 TASK_REMEDY = (
     "Pass the model's task: task=dac.tasks.Classification(), MultiLabel(), Segmentation(), "
-    "TokenClassification(), CausalLM(), Regression(), Embedding() or ModelLoss()."
+    "TokenClassification(), CausalLM(), Regression(), Embedding(), ModelLoss() or your own Task."
 )
 # Operations after which probabilities are still probabilities, as in an ensemble's mean.
 _TRANSPARENT_NODES = (

@@ -21,7 +21,15 @@ from dac.batch import Batch
 from dac.losses import Loss, cross_entropy
 from dac.potency import Potency, StepPlan
 from dac.tasks import Classification, Task
-from dac.threats import Bounds, Normalization, PerFeature, Threat, parse_per_feature
+from dac.threats import (
+    PIXEL_BOUNDS,
+    Bounds,
+    Normalization,
+    PerFeature,
+    Threat,
+    parse_per_feature,
+    resolve_bounds,
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +47,7 @@ class PGD(Potency):
         restarts: The number of runs of `steps` steps. Each sample keeps its strongest result.
         task: A `dac.tasks.Task`, for a model that is not a plain classifier.
         layer: A submodule whose output is perturbed in place of the input. It needs `perturb`, and
-            usually `bounds=None`.
+            has no bounds unless you pass them.
         loss: The per-sample loss to maximise, as `loss(output, y)`, in place of the task's. Without
             `task`, `output` is the logits, or the model's whole output if it has none.
         bounds: The lowest and highest valid pixel, as numbers or tensors per feature, or None.
@@ -64,7 +72,7 @@ class PGD(Potency):
     task: Task | None = field(default=None, repr=False)
     layer: nn.Module | None = field(default=None, repr=False)
     loss: Loss = field(default=cross_entropy, repr=False)
-    bounds: Bounds = (0.0, 1.0)
+    bounds: Bounds = PIXEL_BOUNDS
     targeted: bool = False
     normalization: Normalization = field(default=None, repr=False)
     input_key: InputKey = field(default=None, repr=False)
@@ -78,6 +86,7 @@ class PGD(Potency):
         BatchOptions.read(self).validate(self.model)
         if self.restarts > 1 and not self.random_start:
             raise ValueError("restarts > 1 would repeat one run. Pass random_start=True.")
+        self.bounds = resolve_bounds(self.bounds, self.layer)
         self.threat.check_length("eps", self.eps)
         if self.alpha is not None:
             self.threat.check_length("alpha", self.alpha)

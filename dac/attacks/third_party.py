@@ -55,6 +55,11 @@ class UnitModel(nn.Module):
         self.unit_eps = _BALL_RADIUS if self.is_centered else threat.max_eps / threat.width or None
         has_row_inputs = bool(batch.structure.row_leaves) or batch.mask is not None
         self.needs_rows = self.is_dense or self.is_centered or has_row_inputs
+        if threat.eps is None and not isinstance(batch.task, Classification):
+            raise ValueError(
+                "A minimum-norm attack stops at a misclassification, which "
+                f"{type(batch.task).__name__} does not have. Use an attack that has an eps."
+            )
         if self.is_dense:
             self.unit_labels, self.ignored = torch.zeros_like(batch.indices), None
             # A ball attack succeeds by raising the loss, and any other at a mean margin of zero.

@@ -37,6 +37,7 @@ from dac.evaluation.suites import (
 )
 from dac.evaluation.totals import Totals
 from dac.losses import margin
+from dac.tasks import Task
 from dac.threats import Threat
 
 _MIN_SCORE_CHANGE = 0.1  # of a sample's whole change so far, for a stage to count it as fooled
@@ -59,6 +60,7 @@ class EvaluationAccumulator:
 
     totals: Totals = field(default_factory=Totals)
     runner: AttackRunner = field(default_factory=AttackRunner)
+    _task: Task | None = None
     _traits: ModelTraits | None = None
     _random: RandomSource | None = None
 
@@ -114,6 +116,12 @@ class EvaluationAccumulator:
         self, on_stage: Callable[[str], None], data: LabelledBatch, batch: Batch
     ) -> None:
         totals, output = self.totals, batch.moved_unchecked(batch.x).output
+        self._task = self._task or batch.task
+        if type(batch.task) is not type(self._task):
+            raise ValueError(
+                "The first batch has one label per row and a later one has several, so the task "
+                "is ambiguous. Pass task=dac.tasks.MultiLabel()."
+            )
         if has_classes := counts_labels(batch.task):
             output, y = align_labels(output, batch.y)
             batch.y = batch.target = to_class_indices(y)

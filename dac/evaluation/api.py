@@ -23,7 +23,7 @@ from dac.evaluation.stages import counts_labels
 from dac.evaluation.suites import Suite, build_extra_stages
 from dac.evaluation.totals import Totals
 from dac.tasks import Classification, Task
-from dac.threats import Bounds, Normalization, PerFeature, Threat
+from dac.threats import PIXEL_BOUNDS, Bounds, Normalization, PerFeature, Threat, resolve_bounds
 
 type BatchCallback = Callable[[dict[str, Any], Examples | None], None]
 
@@ -39,7 +39,7 @@ def evaluate(
     layer: nn.Module | None = None,
     suite: Suite = "default",
     attacks: Sequence[Any] = (),
-    bounds: Bounds = (0.0, 1.0),
+    bounds: Bounds = PIXEL_BOUNDS,
     normalization: Normalization = None,
     input_key: InputKey = None,
     ignore_index: int = IGNORED,
@@ -92,7 +92,7 @@ def evaluate(
         resume_from: Such a state, from an interrupted call with the same model, data and
             arguments. Its batches are not attacked again.
     """
-    threat = _build_threat(eps, norm, bounds, normalization, eight_bit)
+    threat = _build_threat(eps, norm, resolve_bounds(bounds, layer), normalization, eight_bit)
     options = BatchOptions(task, layer, input_key, ignore_index, micro_batch_size)
     accumulator = _create_accumulator(model, [threat], suite, attacks, options, seed, batch_size)
     task = task or Classification()
@@ -124,7 +124,7 @@ def robustness_curve(
     layer: nn.Module | None = None,
     suite: Suite = "default",
     attacks: Sequence[Any] = (),
-    bounds: Bounds = (0.0, 1.0),
+    bounds: Bounds = PIXEL_BOUNDS,
     normalization: Normalization = None,
     input_key: InputKey = None,
     ignore_index: int = IGNORED,
@@ -136,7 +136,12 @@ def robustness_curve(
 ) -> Curve:
     """`evaluate` at each of several `eps`. A sample fooled at one is not attacked at the next."""
     radii = eps if isinstance(eps, Iterable) else ()
-    threats = [*{_build_threat(r, norm, bounds, normalization, eight_bit) for r in radii}]
+    threats = [
+        *{
+            _build_threat(r, norm, resolve_bounds(bounds, layer), normalization, eight_bit)
+            for r in radii
+        }
+    ]
     if not threats:
         raise ValueError("eps must list the budgets to try, as eps=[2 / 255, 4 / 255, 8 / 255].")
     threats.sort(key=lambda threat: threat.max_eps)
@@ -189,6 +194,16 @@ def _create_accumulator(
             raise ValueError(message)
     check_count("batch_size", batch_size)
     options.validate(model)
+    task = options.task
+    if (
+        task
+        and task.higher_is_better is None
+        and type(task).compute_score is not Task.compute_score
+    ):
+        raise ValueError(
+            f"{type(task).__name__} defines compute_score, so set its higher_is_better to True or "
+            "False. The worst case depends on it."
+        )
     batch_size = min(batch_size, options.micro_batch_size or batch_size)
     if suite not in (suites := get_args(Suite.__value__)):
         raise ValueError(f"Unknown suite {suite!r}. Use one of {', '.join(suites)}.")

@@ -48,7 +48,7 @@ def counts_labels(task: Task) -> bool:
 
 
 def compute_scores(batch: Batch, output: Tensor) -> Tensor:
-    """Return values that are higher for a better model, and lowest for a NaN output.
+    """Return values that are higher for a better model. A NaN score becomes infinity.
 
     They are 1 for each correct label and 0 for the others, or else the task's signed score.
     """
@@ -58,10 +58,10 @@ def compute_scores(batch: Batch, output: Tensor) -> Tensor:
     scores = task.compute_score(output, batch.y).detach().to(batch.x.dtype)
     if scores.shape != (len(batch),):
         raise ValueError(
-            f"{type(task).__name__}.compute_score returned shape {tuple(scores.shape)} for "
-            f"{len(batch)} samples. It must return one value per sample."
+            f"The score of {type(task).__name__} has shape {tuple(scores.shape)} for "
+            f"{len(batch)} samples. It must have one value per sample."
         )
-    return (scores if task.higher_is_better else -scores).nan_to_num(-math.inf, math.inf, -math.inf)
+    return (scores if task.higher_is_better else -scores).nan_to_num(math.inf, math.inf, -math.inf)
 
 
 class WorstCase:
@@ -76,6 +76,11 @@ class WorstCase:
     def __init__(self, clean: Batch, output: Tensor) -> None:
         self.clean, self.pixels = clean, clean.x0.clone()
         self.scores = compute_scores(clean, output)
+        if not counts_labels(clean.task) and not self.scores.isfinite().all():
+            raise ValueError(
+                f"The {clean.task.score_name} of a clean sample is NaN or infinite. Check its "
+                "target and the model's output, or define the score there in compute_score."
+            )
         self.totals = flatten_samples(self.scores).sum(1)
         self.min_margins: Tensor | None = None
         if counts_labels(clean.task) and output.ndim == 2:

@@ -10,7 +10,7 @@ import dac
 
 torch.manual_seed(0)
 name = "facebook/detr-resnet-50"
-processor = AutoImageProcessor.from_pretrained(name, size={"height": 96, "width": 128})
+processor = AutoImageProcessor.from_pretrained(name, size={"height": 64, "width": 96})
 model = AutoModelForObjectDetection.from_pretrained(name)
 
 # Two photos stand in for a data set, so the score is on the training images.
@@ -22,8 +22,10 @@ targets = [
 ]
 
 task, normalization = dac.tasks.ModelLoss(), (processor.image_mean, processor.image_std)
-attack = dac.PGD(model, eps=2 / 255, steps=3, task=task, normalization=normalization)
-evaluate = partial(dac.evaluate, eps=2 / 255, task=task, normalization=normalization, suite="pgd20")
+attack = dac.PGD(model, eps=0.5 / 255, steps=3, task=task, normalization=normalization)
+evaluate = partial(
+    dac.evaluate, eps=0.5 / 255, task=task, normalization=normalization, suite="pgd20"
+)
 before = evaluate(model, batch, targets)
 
 model.model.backbone.requires_grad_(False)

@@ -22,16 +22,16 @@ dataset = [tokenizer(f"The flight to {city} leaves at noon.") for city in cities
 collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
 layer, task = model.get_input_embeddings(), dac.tasks.CausalLM()
-attack = dac.PGD(model, eps=0.005, steps=3, bounds=None, task=task, layer=layer)
-evaluate = partial(dac.evaluate, eps=0.005, bounds=None, task=task, layer=layer, suite="pgd20")
+attack = dac.PGD(model, eps=0.005, steps=3, task=task, layer=layer)
+evaluate = partial(dac.evaluate, eps=0.005, task=task, layer=layer, suite="pgd20")
 before = evaluate(model, collate(dataset[6:]))
 
 arguments = transformers.TrainingArguments(
     "checkpoints",
-    max_steps=10,
+    max_steps=6,
     learning_rate=5e-3,
     per_device_train_batch_size=3,
-    gradient_checkpointing=True,
+    activation_checkpointing=True,
     save_strategy="no",
     dataloader_pin_memory=False,
 )

@@ -33,7 +33,7 @@ before = evaluate(model, batch, labels)
 model.freeze_feature_encoder()
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 curriculum = dac.Curriculum(attack)
-for _ in range(6):
+for _ in range(4):
     loss = model(**curriculum(batch, labels), labels=labels).loss
     optimizer.zero_grad()
     loss.backward()

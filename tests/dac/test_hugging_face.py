@@ -100,7 +100,7 @@ def test_trainer_perturbs_a_layer_equally_under_gradient_checkpointing(layer_nam
         attack = dac.PGD(model, eps, steps=2, bounds=None, task=dac.tasks.CausalLM(), layer=layer)
         options = {"max_steps": 2, "learning_rate": 1.0, "optim": "sgd", "save_strategy": "no"}
         arguments = TrainingArguments(
-            tmp_path, gradient_checkpointing=is_checkpointed, use_cpu=True, **options
+            tmp_path, activation_checkpointing=is_checkpointed, use_cpu=True, **options
         )
         curriculum = dac.Curriculum(attack, schedule=dac.schedules.constant(0))
         dataset = StackDataset(**batch, labels=labels)

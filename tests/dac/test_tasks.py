@@ -168,6 +168,30 @@ def test_own_task_with_a_score_that_has_no_gradient():
     result = dac.evaluate(model, x, y, eps=EPS, task=WithinTolerance())
     assert 0 < result.robust_score == pytest.approx((worst_errors < 0.1).float().mean().item())
     assert result.robust_score < result.clean_score == 1
+    del WithinTolerance.higher_is_better
+    with pytest.raises(ValueError, match="set its higher_is_better"):
+        dac.evaluate(model, x, y, eps=EPS, task=WithinTolerance())
+
+
+def test_calls_that_a_regression_cannot_support_are_refused():
+    (model, x, y), task = make_regression_task(), tasks.Regression()
+    with pytest.raises(ValueError, match="minimum-norm"):
+        dac.Curriculum(torchattacks.CW(model), task=task)(x, y)
+    with pytest.raises(ValueError, match="needs class logits"):
+        dac.Curriculum(dac.PGD(model, task=task), 9, criterion=dac.criteria.misclassified)(x, y)
+    with pytest.raises(ValueError, match="clean sample is NaN"):
+        dac.evaluate(model, x, y / 0 * 0, eps=EPS, task=task)
+
+
+def test_multi_label_data_may_start_with_one_label_per_row():
+    model, x = linear(20, 3), (0.1 + 0.8 * images(3, [20])).requires_grad_()
+    first, second = torch.eye(3).to(x), 1 - torch.eye(3).to(x)
+    attack = dac.PGD(model, EPS, **ONE_STEP)
+    attack(x, first), attack(x, second)  # an accelerator reports the second batch one call later
+    loss = functional.binary_cross_entropy_with_logits(model(x), second)
+    torch.testing.assert_close(attack(x, second), compute_sign_step(x, loss))
+    with pytest.raises(ValueError, match="MultiLabel"):
+        dac.evaluate(model, [(x, first), (x, second)], eps=EPS, batch_size=3, suite="pgd20")
 
 
 @pytest.mark.parametrize("task", [tasks.Regression(), tasks.Embedding(), tasks.MultiLabel()])
@@ -219,12 +243,12 @@ def test_layer_is_attacked_and_every_weight_gets_its_gradient():
     delta = 0.1 * (head.weight[1 - y] - head.weight[y]).sign()
     expected_logits = head(embedding(tokens).flatten(1) + delta)
     expected = torch.autograd.grad(functional.cross_entropy(expected_logits, y), embedding.weight)
-    curriculum = dac.Curriculum(dac.PGD(model, 0.1, bounds=None, layer=embedding))
+    curriculum = dac.Curriculum(dac.PGD(model, 0.1, layer=embedding))
     with curriculum.perturb(tokens, y) as inputs:
         loss = functional.cross_entropy(model(inputs), y)
     torch.testing.assert_close(torch.autograd.grad(loss, embedding.weight), expected)
     assert not embedding._forward_hooks
-    result = dac.evaluate(model, tokens, y, eps=0.1, bounds=None, layer=embedding)
+    result = dac.evaluate(model, tokens, y, eps=0.1, layer=embedding)
     assert 0 < result.robust == (expected_logits.argmax(1) == y).sum() < 20
 
 
