@@ -11,6 +11,7 @@ lazy from adapters_lib.api import (
     train_classifier,
     train_clip,
     train_d3,
+    train_encoder,
 )
 lazy from adapters_lib.runner.recipe import Classifier
 lazy from adapters_lib.runner.storage import Run
@@ -27,4 +28,5 @@ __all__ = [
     "train_classifier",
     "train_clip",
     "train_d3",
+    "train_encoder",
 ]

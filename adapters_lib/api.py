@@ -9,6 +9,7 @@ from torch import nn
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.d3.config import D3Config, RecalibrateOptions
+from adapters_lib.encoder.config import EncoderConfig
 from adapters_lib.operations import evaluation, loading, prediction, reporting
 from adapters_lib.operations.signatures import document_options
 from adapters_lib.registry import RECIPE_COMMANDS, RECIPES, get_recipe
@@ -52,6 +53,12 @@ def train_classifier(**options: Any) -> Run | list[Run]:
 def train_clip(**options: Any) -> Run | list[Run]:
     """`dac clip train`: train or resume, then evaluate. Return the finished run."""
     return _train(ClipConfig, options)
+
+
+@document_options(EncoderConfig)
+def train_encoder(**options: Any) -> Run | list[Run]:
+    """`dac encoder train`: train or resume, then evaluate. Return the finished run."""
+    return _train(EncoderConfig, options)
 
 
 @document_options(D3Config)
@@ -102,6 +109,8 @@ def predict(
     run: StrPath | Run | Classifier, images: Images, *, model: Model | None = None, **options: Any
 ) -> list[dict[str, Any]]:
     """`dac predict`: return each image's `file`, `label` and `confidence`, and any verdict.
+
+    An encoder run returns its `embedding` in place of the label and the confidence.
 
     `run` may be the model that `load` returned, which is then not loaded again. An image is a
     path, bytes, a binary stream, a PIL image, an array or a tensor. `file` is None but for a path.

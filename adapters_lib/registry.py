@@ -6,11 +6,13 @@ from typing import Any
 from adapters_lib.classifier.recipe import CLASSIFIER_RECIPE
 from adapters_lib.clip_lora.recipe import CLIP_RECIPE
 from adapters_lib.d3.recipe import D3_RECIPE
+from adapters_lib.encoder.recipe import ENCODER_RECIPE
 from adapters_lib.runner.recipe import Command, Recipe
 lazy from adapters_lib.runner.storage import Run
 
 RECIPES = frozendict(
-    (recipe.config_class.kind, recipe) for recipe in (CLASSIFIER_RECIPE, CLIP_RECIPE, D3_RECIPE)
+    (recipe.config_class.kind, recipe)
+    for recipe in (CLASSIFIER_RECIPE, CLIP_RECIPE, ENCODER_RECIPE, D3_RECIPE)
 )
 
 RECIPE_COMMANDS: frozendict[str, Command[Run]] = frozendict(

@@ -71,6 +71,7 @@ PUBLIC_API = {
     "dac.extract_logits": "",
     "adapters_lib.train_classifier": "",
     "adapters_lib.train_clip": "",
+    "adapters_lib.train_encoder": "",
     "adapters_lib.train_d3": "",
     "adapters_lib.recalibrate": "",
     "adapters_lib.load": "",

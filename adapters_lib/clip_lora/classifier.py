@@ -26,14 +26,18 @@ class ClipClassifier(nn.Module):
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], prompt: str) -> None:
         super().__init__()
-        self.clip, self.architecture = backbone.clip, backbone.architecture
-        self.tokenizer, self.transform = backbone.tokenizer, backbone.build_transform()
+        self.clip, self.backbone = backbone.clip, backbone
+        self.transform, architecture = backbone.transform, backbone.architecture
         self.class_names, self.image_size = list(class_names), self.transform.size
-        self._fast_encoders = encoders.enable_fast_path(self.clip, self.architecture)
+        self._fast_encoders = (
+            encoders.enable_fast_path(self.clip, architecture) if architecture else set()
+        )
         for name in ("mean", "std"):
-            values = torch.tensor(self.clip.visual.preprocess_cfg[name], dtype=torch.float32)
+            values = torch.tensor(
+                getattr(backbone.transform.library.input_format, name), dtype=torch.float32
+            )
             self.register_buffer(name, values.view(-1, 1, 1), persistent=False)
-        tokens = _tokenize(class_names, prompt, self.tokenizer)
+        tokens = _tokenize(class_names, prompt, backbone.tokenizer)
         if "text" in self._fast_encoders:  # whose mask is causal: drop the padding
             tokens = tokens[:, : int(tokens.argmax(1).max()) + 1]
         self.register_buffer("tokens", tokens, persistent=False)

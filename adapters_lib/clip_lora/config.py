@@ -64,13 +64,18 @@ class ClipConfig(RecipeOptions):
     method: Literal["dac", "clean", "pgd", "zero-shot"] = "dac"
     """The curriculum, or a baseline: no attack, a fixed full-strength attack, or no training."""
     model: Annotated[str, _IF_NO_ARCHITECTURE_FILE] = "ViT-B-32"
-    """Any image-text architecture of open_clip, or hf-hub:NAME, which includes its weights."""
+    """An open_clip architecture, or hf-hub:NAME, or a transformers id or directory."""
     weights: Source = "openai"
     """A tag, a file, or a directory with open_clip_config.json. For a model with one tag, that."""
     prompt: Prompt = "a photo of a {}."
     """The text for each class, with {} for its name."""
     shots: Annotated[Count, _IF_TRAINING] = "all"
     """Training images per class, or all."""
+
+    extra_data: Annotated[
+        Path | None, _IF_ATTACKING, require_choice("encoders", "image", "both")
+    ] = None
+    """A directory of unlabelled images. Each step also holds a batch of their embeddings."""
 
     encoders: Annotated[Literal["image", "text", "both"], _IF_TRAINING] = "image"
     """Which encoders get adapters."""

@@ -22,6 +22,7 @@ _ATTENTION_ROLES: frozendict[str, tuple[Layer, ...]] = frozendict(
     }
 )
 _ATTENTION = re.compile(r"attn|attention|token_mixer", re.IGNORECASE)
+_IMAGE_ENCODER = re.compile(r"^(visual\.|attn_pool)|\.vision_model\.")
 _BLOCK_INDEX = re.compile(r"\.\d+\.")
 # Input embeddings, and the parts that only captioning runs.
 _EXCLUDED = re.compile(r"stem|embed|rel_pos|text_decoder|cross_attn|xattn")
@@ -47,7 +48,7 @@ def _iter_weights(
 ) -> Iterator[tuple[str, str, tuple[Layer, ...]]]:
     """Yield (module_name, weight_name, roles) for the blocks and the attention pooling."""
     for module_name, module in clip.named_modules():
-        is_image = module_name.startswith(("visual.", "attn_pool"))
+        is_image = bool(_IMAGE_ENCODER.search(module_name))
         in_attention = _ATTENTION.search(module_name) and ".mlp." not in module_name
         if is_image != (encoder == "image") or _EXCLUDED.search(module_name):
             continue

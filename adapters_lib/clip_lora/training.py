@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ import dac
 from adapters_lib.clip_lora import new_classes, serialization
 from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.clip_lora.pretrained import load_pretrained
 from adapters_lib.models import lora
-from adapters_lib.models.clip import backbone, sources
+from adapters_lib.models.clip import sources
 from adapters_lib.runner import data, storage, training
 
+_EXTRA_WEIGHT = 10.0
 _MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 48
 _TRAINING_IMAGES_PER_PROBE_SAMPLE = 160  # keeps the progress checks near a tenth of a short run
 
@@ -30,9 +33,15 @@ def train_clip(options: ClipConfig) -> storage.Run:
     )
     config = session.resolve_augmentation()
 
-    pretrained = backbone.load_backbone(
-        config.model, config.weights, is_stored=bool(session.stored_config)
+    extra_split = config.extra_data and data.exclude_copies(
+        data.load_unlabelled([config.extra_data]),
+        [dataset.val, dataset.test],
+        "they are test or validation images",
     )
+    if extra_split and len(extra_split) < config.batch_size:
+        raise ValueError(f"--extra-data has fewer images than --batch-size, {config.batch_size}.")
+
+    pretrained = load_pretrained(config, is_stored=bool(session.stored_config))
     weights_fingerprint = storage.compute_weights_fingerprint(pretrained.clip)
     model = ClipClassifier(pretrained, class_names, config.prompt)
     if not is_zero_shot:
@@ -49,7 +58,9 @@ def train_clip(options: ClipConfig) -> storage.Run:
         samples = min(max(samples, _MIN_PROBE_SAMPLES), _MAX_PROBE_SAMPLES)
         probe_split = dataset.val or unused_split or train_split
         probe = training.Probe(replace(test_loader, split=probe_split, samples=samples), config.eps)
-        training_config = build_training_config(config, model.transform)
+        training_config = replace(
+            build_training_config(config, model.transform), extra_split=extra_split
+        )
         session.train(config.method, method, train_split, training_config, probe)
         model.scale_update(config.keep)
 
@@ -64,9 +75,20 @@ def train_clip(options: ClipConfig) -> storage.Run:
         model.merge_adapters()
         if not is_zero_shot:
             evaluation = session.evaluate(model, test_loader) | {"zero_shot": evaluation}
-        session.finish(model, test_loader, {"trained": train_split}, evaluation=evaluation)
+        splits = {"trained": train_split} | ({"extra": extra_split} if extra_split else {})
+        session.finish(model, test_loader, splits, evaluation=evaluation)
 
-    return session.execute(model.image_size, weights_fingerprint, train_and_evaluate)
+    return session.execute(
+        model.image_size,
+        weights_fingerprint,
+        train_and_evaluate,
+        extra_fingerprint=extra_split.compute_fingerprint() if extra_split else "",
+    )
+
+
+class _FeatureTask(training.FeatureDistance):
+    def compute_output(self, model: Any, inputs: Any, target: Any) -> Tensor:
+        return model.compute_features(inputs).float()  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,7 +97,27 @@ class ClipMethod(training.Method):
 
     config: ClipConfig
 
+    def prepare_extra(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Attack the embeddings of unlabelled images, at the strength of the labelled ones."""
+        task, last = _FeatureTask(), self.attack.last  # type: ignore[union-attr]
+        anchors = self.model.compute_pretrained_features(images).float()
+        steps = min(max(round(last.passes / len(images)), 1), self.config.attack_steps)
+        return dac.PGD(self.model, last.eps or self.config.eps, steps=steps, task=task)(
+            images, anchors
+        ), anchors
+
     def compute_loss(
+        self, batch: training.Batch, adversarial: Tensor
+    ) -> tuple[Tensor, training.Metrics]:
+        loss, metrics = self._compute_labelled_loss(batch, adversarial)
+        if batch.extra is not None:
+            attacked, anchors = batch.extra
+            error = _FeatureTask().compute_loss(self.model.compute_features(attacked), anchors)
+            # Half of the relative squared distance is on the scale of the cosine distance.
+            loss = loss + _EXTRA_WEIGHT * (error / anchors.square().sum(1)).mean() / 2
+        return loss, metrics
+
+    def _compute_labelled_loss(
         self, batch: training.Batch, adversarial: Tensor
     ) -> tuple[Tensor, training.Metrics]:
         model, beta = self.model, self.config.beta

@@ -33,8 +33,8 @@ class ModelSource(ABC):
         """
 
     @abstractmethod
-    def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
-        """Write `model.network` and its preprocessing in the library's own format."""
+    def export(self, model: ImageModel, class_names: list[str] | None, directory: Path) -> None:
+        """Save `model.network` and its preprocessing, with any new `class_names`."""
 
     def load_state(
         self, network: Any, state: checkpoints.State, origin: str, heads: Collection[nn.Module]

@@ -48,7 +48,7 @@ class FunctionSource(ModelSource):
             )
         return network.cpu()
 
-    def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
+    def export(self, model: ImageModel, class_names: list[str] | None, directory: Path) -> None:
         notes = asdict(model.input_format) | {"class_names": class_names}
         save_weights(model.network, directory / "model.safetensors", notes)
 

@@ -32,10 +32,13 @@ class TransformersSource(ModelSource):
             raise ValueError(f"{name} needs the transformers extra: `pip install transformers`.")
         super().__init__(name)
 
+    def get_model_class(self, config: Any) -> Any:
+        return transformers.AutoModelForImageClassification
+
     def create_network(
         self, class_count: int | None, image_size: int | None, pretrained: bool
     ) -> nn.Module:
-        with self._translate_errors():
+        with translate_errors(self.name):
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         config.num_labels = class_count or config.num_labels
         if not pretrained:
@@ -62,7 +65,7 @@ class TransformersSource(ModelSource):
             return (
                 _describe_processor(network, options.model_copy(update=changes)) if size else None
             )
-        with self._translate_errors():
+        with translate_errors(self.name):
             processor = transformers.AutoImageProcessor.from_pretrained(
                 self.name, trust_remote_code=False
             )
@@ -95,21 +98,23 @@ class TransformersSource(ModelSource):
         return dict(network.config.to_dict())
 
     def restore_network(self, architecture: Config, class_count: int) -> nn.Module:
-        with self._translate_errors():
+        with translate_errors(self.name):
             config = transformers.AutoConfig.for_model(**_drop_code_references(architecture))
-            return transformers.AutoModelForImageClassification.from_config(  # type: ignore[no-any-return]
-                config, dtype="float32", trust_remote_code=False
-            )
+            model_class = self.get_model_class(config)
+            if hasattr(model_class, "from_config"):  # an auto class
+                return model_class.from_config(config, dtype="float32", trust_remote_code=False)  # type: ignore[no-any-return]
+            return model_class(config)  # type: ignore[no-any-return]
 
-    def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
+    def export(self, model: ImageModel, class_names: list[str] | None, directory: Path) -> None:
         network: Any = model.network
-        network.config.id2label = dict(enumerate(class_names))
-        network.config.label2id = {name: index for index, name in enumerate(class_names)}
-        network.config.problem_type = "single_label_classification"
+        if class_names:
+            network.config.id2label = dict(enumerate(class_names))
+            network.config.label2id = {name: index for index, name in enumerate(class_names)}
+            network.config.problem_type = "single_label_classification"
         config = model.preprocessing or _describe_processor(
             network, model.input_format.to_options()
         )
-        with self._translate_errors():
+        with translate_errors(self.name):
             network.save_pretrained(directory)
             _create_processor(config).save_pretrained(directory)
 
@@ -122,8 +127,8 @@ class TransformersSource(ModelSource):
         state: checkpoints.State | None = None,
     ) -> nn.Module:
         """Load the repository `origin`, or else `state`, and check transformers' report."""
-        model_class = model_class or transformers.AutoModelForImageClassification
-        with self._translate_errors():
+        model_class = model_class or self.get_model_class(config)
+        with translate_errors(self.name):
             network, report = model_class.from_pretrained(
                 None if state else origin,
                 config=config,
@@ -152,22 +157,32 @@ class TransformersSource(ModelSource):
             checkpoints.raise_load_error(origin, missing, surplus, mismatched, remedy)
         return network  # type: ignore[no-any-return]
 
-    @contextmanager
-    def _translate_errors(self) -> Iterator[None]:
-        """Also silence the report on the new head, which is expected."""
-        logging = transformers.logging
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()
-        try:
-            yield
-        except Exception as error:  # transformers, the hub and safetensors have their own types
-            reason = summarize_error(error)
-            raise ValueError(
-                f"Cannot use {self.name} as an image classifier: {reason}. Check the name and the "
-                "connection, or pass a function that builds the model as --model module:function."
-            ) from error
-        finally:
-            logging.set_verbosity(verbosity)
+
+class TransformersEncoderSource(TransformersSource):
+    """The model in the class that its config names, with any head or text encoder."""
+
+    def get_model_class(self, config: Any) -> Any:
+        return getattr(
+            transformers, [*(config.architectures or ()), "AutoModel"][0], transformers.AutoModel
+        )
+
+
+@contextmanager
+def translate_errors(name: str) -> Iterator[None]:
+    """Also silence the report on the new head, which is expected."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:  # transformers, the hub and safetensors have their own types
+        reason = summarize_error(error)
+        raise ValueError(
+            f"Cannot use {name} as an image model: {reason}. Check the name and the "
+            "connection, or pass a function that builds the model as --model module:function."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _describe_processor(network: Any, options: ModelInputOptions, processor: Any = None) -> Config:

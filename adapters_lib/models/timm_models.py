@@ -99,9 +99,9 @@ class TimmSource(ModelSource):
             **architecture["arguments"],
         )
 
-    def export(self, model: ImageModel, class_names: list[str], directory: Path) -> None:
+    def export(self, model: ImageModel, class_names: list[str] | None, directory: Path) -> None:
         network: Any = model.network
-        network.pretrained_cfg |= _NO_LABELS
+        network.pretrained_cfg |= _NO_LABELS if class_names else {}
         config = model.preprocessing or self.read_preprocessing(
             network, model.input_format.to_options()
         )

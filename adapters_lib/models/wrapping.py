@@ -42,17 +42,18 @@ class ModelInput(BaseModel):
 
 
 def resolve_input(
-    source: ModelSource, network: nn.Module, options: ModelInputOptions, split: data.Split
+    source: ModelSource, network: nn.Module, options: ModelInputOptions, split: data.Split | None
 ) -> ModelInput:
     """Apply `options` to the library's preprocessing. Without one, the size is that of `split`."""
     size = options.image_size
     if size and source.library != "function":
         _check_patch_size(network, size)
-        if not options.resize and {*_list_image_sizes(split, size)} == {(size, size)}:
+        if split and not options.resize and {*_list_image_sizes(split, size)} == {(size, size)}:
             options = options.model_copy(update={"resize": "square"})  # no margin to crop away
     mean, std = options.mean or (0.0,), options.std or (1.0,)
     if (config := source.read_preprocessing(network, options)) is None:
-        size = size or _infer_image_size(split)
+        if not (size := size or (split and _infer_image_size(split))):
+            raise ValueError(f"{source.name} does not declare its image size. Pass --image-size.")
         channels = _count_input_channels(network, size)
         return ModelInput(input_format=InputFormat(size, channels, mean, std))
     measured = source.build_transform(network, config).input_format

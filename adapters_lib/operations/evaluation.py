@@ -126,12 +126,17 @@ def _check_attacks(options: EvaluateOptions, recipe: Recipe) -> None:
 
 
 def _prepare_run(options: EvaluateOptions, trained: Run, recipe: Recipe) -> _Subject:
-    if options.image_size or options.mean or options.std:
-        raise ValueError("--image-size, --mean and --std have no effect on a run. Remove them.")
+    if options.image_size or options.resize or options.mean or options.std:
+        raise ValueError(
+            "--image-size, --resize, --mean and --std have no effect on a run. Remove them."
+        )
     if options.save:
         _ = trained.metrics  # an unfinished run fails before the attacks
-    run, config = select_classes(trained, options), trained.manifest.config
+    config = trained.manifest.config
     details: dict[str, Any] = {"data": data.resolve_source(options.data or config["data"])}
+    if recipe.prepare_evaluation:
+        return _Subject(recipe, *recipe.prepare_evaluation(trained, options), details, trained)
+    run = select_classes(trained, options)
     if run.manifest.class_names != trained.manifest.class_names:
         details["class_names"] = run.manifest.class_names
     if options.save and ("class_names" in details or options.prompt):

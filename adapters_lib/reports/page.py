@@ -45,6 +45,7 @@ def write_report(runs: Sequence[storage.Run], path: Path, summary_html: str) -> 
     }
     page = environment.get_template("page.html").render(
         summary_html=summary_html,
+        embedding_labels=text.EMBEDDING_LABELS,
         runs=[_describe_run(name, run) for name, run in zip(names, runs, strict=True)],
         dynamics=[_plot_training(dict(group)) for group in groups],
         curves=_plot_curves(dict(zip(names, runs, strict=True))),
@@ -108,7 +109,7 @@ def _tabulate_classes(run: storage.Run, result: dict[str, Any]) -> list[dict[str
     """Return a row per class, least robust first. D3's are those of its best robust adapter."""
     if "detection" in result:
         result = result["adapters"].get(result["detection"]["best_robust_adapter"], {})
-    names, per_class = run.manifest.class_names, result.get("per_class", {})
+    names, per_class = result.get("labels", run.manifest.class_names), result.get("per_class", {})
     rows = [row | {"name": names[int(label)]} for label, row in per_class.items()]
     return sorted(rows, key=itemgetter("robust_accuracy", "clean_accuracy"))
 

@@ -67,7 +67,7 @@ def build_table(runs: Sequence[tuple[Run, type[RecipeOptions]]], pivot: str | No
     if pivot is not None and pivot not in (*names, *SETTING_KEYS):
         raise ValueError(f"--pivot must be one of {[*names, *SETTING_KEYS]}, got {pivot!r}.")
     backbone = "model" if "model" in names else "weights"
-    shown = (backbone, "data", "adapter") if pivot else ("method", "adapter")
+    shown = *((backbone, "data") if pivot else ("method",)), "adapter", "measure"
     columns = [n for n in names if n in shown or _has_different_values(groups, n)]
     columns = [name for name in (*columns, *SETTING_KEYS) if name != pivot]
     tied_keys = [
@@ -146,6 +146,7 @@ def _iter_measurements(
             "test_data": None
             if source == own_source
             else labels.get_file_label("path", source, source),
+            **({"measure": result["measure"]} if "measure" in result else {}),
             "test_attack": results.format_attack_names(result),
             "test_norm": result["threat"]["norm"],
             "test_eps": result["threat"]["eps"],

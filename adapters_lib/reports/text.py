@@ -14,7 +14,15 @@ from adapters_lib.runner.terminal import escape_controls, escape_lines
 lazy from adapters_lib.runner.storage import Run
 
 # The keys under which an evaluation holds that of the model before training.
-BASELINE_LABELS = frozendict(zero_shot="zero-shot model", before_training="before training")
+BASELINE_LABELS = frozendict(
+    zero_shot="zero-shot model", before_training="before training", original="original encoder"
+)
+EMBEDDING_LABELS = frozendict(
+    clean_similarity="Cosine similarity to the original's clean embedding",
+    robust_similarity="The same in the worst case",
+    clean_recall="Retrieval recall at 1",
+    robust_recall="The same for attacked queries",
+)
 
 
 def to_json_data(result: Any) -> Any:
@@ -69,6 +77,11 @@ def _format_accuracy(result: dict[str, Any]) -> list[str]:
     lines = [_format_setting(result)]
     if names := result.get("class_names"):
         lines.append(f"{len(names)} classes, given by name in place of the run's own")
+    if embedding := result.get("embedding"):
+        for key, label in EMBEDDING_LABELS.items():
+            original = result["original"]["embedding"][key]
+            lines.append(f"{label}: {embedding[key]:.3f}; original encoder: {original:.3f}")
+        lines.append(f"{result['measure'].capitalize()}:")
     for kind in ("clean", "robust"):
         lines.append(format_row(kind, result[f"{kind}_accuracy"], *result[f"{kind}_interval"]))
         for key, label in BASELINE_LABELS.items():

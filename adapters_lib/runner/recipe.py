@@ -19,6 +19,7 @@ type ExportFunction = Callable[[storage.Run, Any, Path], None]
 type EvaluateFunction = Callable[
     [Any, training.EvaluationLoader, float, Suite, Sequence[str] | None, Norm], dict[str, Any]
 ]
+type PrepareFunction = Callable[[storage.Run, Any], tuple[Any, data.Split]]
 type PredictFunction = Callable[[Any, Tensor], list[dict[str, Any]]]
 type Preprocessor = data.Preprocessor
 type TransformFunction = Callable[[Any], data.ImageTransform]
@@ -64,6 +65,8 @@ class Recipe:
         load: `(run, weights override) -> eval-mode model`, with `class_names` and `image_size`.
         export: `(run, model, output_directory)`, writing a model that runs without dac.
         evaluate: `(model, loader, eps, suite, attack names, norm) -> JSON-compatible metrics`.
+        prepare_evaluation: `(run, options) -> (what to evaluate, its test images)`, for a recipe
+            whose test data need not have the run's classes.
         predict: `(model, images) -> one dict per image`.
         get_transform: `(model) -> the resizing that its images need`.
         load_zero_shot: As `load`, for the model before training.
@@ -86,6 +89,7 @@ class Recipe:
     get_transform: TransformFunction = lambda model: data.ImageTransform(model.image_size)
     load_zero_shot: LoadFunction | None = None
     replace_classes: Callable[..., Any] | None = None
+    prepare_evaluation: PrepareFunction | None = None
     bind_model: BindFunction | None = None
     has_command_prefix: bool = True
     extra_commands: Mapping[str, Command[Any]] = frozendict()

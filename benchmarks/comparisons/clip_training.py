@@ -59,7 +59,7 @@ class ClipTrainingComparison(Benchmark):
         dataset, context = data.load_dataset(config.data), self.context
         names = data.read_class_names(None, dataset.classes)
         pretrained = backbone.load_backbone(config.model, config.weights)
-        clip, transform = pretrained.clip, pretrained.build_transform()
+        clip, transform = pretrained.clip, pretrained.transform
         with context.fork_rng(config.seed):
             model = ScriptedClip(clip, names, config, context).to(context.device)
         attack = torchattacks.PGD(model, steps=attack_steps)

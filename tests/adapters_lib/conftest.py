@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import adapters_lib
-from adapters_lib.registry import RECIPES
 from dac._attack_loop.loop import run_attack_loop
 from tests.adapters_lib import tiny
 
@@ -86,9 +85,19 @@ def classifier_run(session_directory, classifier_options):
     return adapters_lib.train_classifier(**classifier_options, out=session_directory / "cnn-run")
 
 
-@pytest.fixture(params=RECIPES)
+@pytest.fixture(scope="session")
+def encoder_options(session_directory, image_directory):
+    options = {"data": image_directory, "model": tiny.save_clip(session_directory / "encoder")}
+    return (
+        options
+        | {"preset": "cpu", "precision": "fp32", "suite": "pgd20", "test_samples": 4}
+        | {"steps": 3, "batch_size": 6, "lr": 1e-3}
+    )
+
+
+@pytest.fixture(params=["classifier", "clip", "d3"])
 def any_run(request):
-    """(a run of each recipe, the keyword arguments that open it)."""
+    """(a run of each recipe that classifies, the keyword arguments that open it)."""
     run = request.getfixturevalue(f"{request.param}_run")
     return run, {"model": run.manifest.config["model"]} if request.param == "classifier" else {}
 

@@ -17,7 +17,7 @@ REQUIRED = {"data": "unused", "out": "unused"}
 SHORT_RUN = {"steps": 3, "test_samples": 1, "device": "cpu"}
 # Paths, free text and operational settings, for which no other value can be generated.
 NOT_VARIED = {"data", "out", "config", "class_names", "weights", "model", "device", "log_with"}
-NOT_VARIED |= {"image_column", "label_column", "split_column"}
+NOT_VARIED |= {"image_column", "label_column", "split_column", "extra_data"}
 NOT_VARIED |= {"save_every", "micro_batch", "preset", "suite", "attacks", "replay"}
 # D3's decision settings, which need more images to show. The tests of its detector vary them.
 NOT_VARIED |= {"safety_cost", "rejected", "abstain_below", "on_reject"}

@@ -4,20 +4,24 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
 from open_clip.model_traits import traits_from_config
-from open_clip.transform import PreprocessCfg
+from open_clip.push_to_hf_hub import save_for_hf
+from open_clip.transform import PreprocessCfg, image_transform_v2
 from PIL import Image
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adapters_lib.models.clip.checkpoint_files import load_checkpoint
 from adapters_lib.models.clip.sources import ModelSource, find_source
 from adapters_lib.models.preprocessing import LibraryTransform
+from adapters_lib.runner import files, storage
 from adapters_lib.runner.data import ImageTransform
 from adapters_lib.runner.terminal import summarize_error
 
@@ -32,13 +36,22 @@ class Backbone:
     architecture: dict[str, Any]
     tokenizer: Tokenizer
 
-    def build_transform(self) -> ImageTransform:
-        config = self.clip.visual.preprocess_cfg
-        transform = open_clip.transform.image_transform_v2(PreprocessCfg(**config), is_train=False)
-        is_bilinear = config["interpolation"] == "bilinear"
+    @cached_property
+    def transform(self) -> Any:
+        """An `ImageTransform`, whose `library` has the `input_format`."""
+        config = PreprocessCfg(**self.clip.visual.preprocess_cfg)
+        is_bilinear = config.interpolation == "bilinear"
         interpolation = Image.Resampling.BILINEAR if is_bilinear else Image.Resampling.BICUBIC
-        library = LibraryTransform(transform, 3, interpolation)
+        library = LibraryTransform(image_transform_v2(config, is_train=False), 3, interpolation)
         return ImageTransform(library.input_format.image_size, library=library)
+
+    def save(self, directory: Path, state: dict[str, Tensor]) -> None:
+        """Write the files that open_clip reads as the model `local-dir:{directory}`."""
+        save_for_hf(self.clip, self.tokenizer, self.architecture, directory, skip_weights=True)
+        config_path = directory / "open_clip_config.json"
+        preprocess = {"preprocess_cfg": self.clip.visual.preprocess_cfg}  # it omits fill_color
+        files.write_json(config_path, files.read_json(config_path) | preprocess)
+        save_file(storage.copy_tensors(state), directory / "open_clip_model.safetensors")
 
 
 def load_backbone(

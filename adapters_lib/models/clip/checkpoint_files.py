@@ -22,7 +22,7 @@ def load_checkpoint(clip: nn.Module, name: str, weights: str, allows_resizing: b
     with translate_load_errors(path, expected_content), checkpoints.ignore_objects(path):
         state = open_clip.factory.load_state_dict(path)
     if any(key.startswith("vision_model.") for key in state):
-        raise ValueError(f"{path} has transformers' tensor names. Pass the open_clip weights.")
+        raise ValueError(f"{path} has transformers' tensor names. Pass its directory as --model.")
     if not any(key.endswith("logit_scale") for key in state):
         raise ValueError(
             f"{path} does not fit {name}: it has no logit_scale, so it is one encoder or another "

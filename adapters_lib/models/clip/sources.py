@@ -1,14 +1,18 @@
 """Resolving `--model` and `--weights` to the arguments of `open_clip.create_model`."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import open_clip
+from huggingface_hub import hf_hub_download
 
 from adapters_lib.runner.storage import resolve_weights_path
 
+DEFAULT_MODEL, DEFAULT_WEIGHTS = "ViT-B-32", "openai"
 HUB_PREFIX, DIRECTORY_PREFIX = "hf-hub:", "local-dir:"
 _QUICK_GELU_SUFFIX, _GELU_SUFFIX = "-quickgelu", "-gelu"
 _CONFIG_FILE = "open_clip_config.json"
@@ -32,11 +36,36 @@ class ModelSource:
     preprocess: dict[str, Any] = field(default_factory=dict)
 
 
+def is_open_clip_name(model: str) -> bool:
+    """Whether `model` names an architecture of open_clip, or a repository in its format alone."""
+    if model.startswith(HUB_PREFIX):
+        with suppress(OSError):
+            return bool(hf_hub_download(model.removeprefix(HUB_PREFIX), _CONFIG_FILE))
+    path = Path(model.removeprefix(DIRECTORY_PREFIX), _CONFIG_FILE).expanduser()
+    return path.is_file() or _normalize_model_name(model) in open_clip.list_models()
+
+
+def is_transformers_name(model: str) -> bool:
+    if (path := Path(model).expanduser()).is_dir():
+        return (path / "config.json").is_file() and not (path / _CONFIG_FILE).is_file()
+    is_id = re.fullmatch(r"[\w.-]+/[\w.-]+", model) and not path.exists()
+    return bool(is_id) and _normalize_model_name(model) not in open_clip.list_models()
+
+
 def resolve_options(options: Any) -> dict[str, str]:
     """Return the values of `model` and `weights` for run.json, from a recipe's `options`."""
-    model, weights = options.model, options.weights
-    given = {getattr(options, name) for name in {"model", "weights"} & options.model_fields_set}
+    names = (
+        getattr(options, n) if n in options.model_fields_set else None for n in ("model", "weights")
+    )
+    return dict(zip(("model", "weights"), resolve_names(*names), strict=True))
+
+
+def resolve_names(given_model: str | None, given_weights: str | None) -> tuple[str, str]:
+    """Return (model, weights), with the defaults for those that are None."""
+    model, weights = given_model or DEFAULT_MODEL, given_weights or DEFAULT_WEIGHTS
+    given = {*filter(None, (given_model, given_weights))}
     complete = [value for value in given if value.startswith((HUB_PREFIX, DIRECTORY_PREFIX))]
+    complete += filter(is_transformers_name, [model])
     if Path(model, _CONFIG_FILE).expanduser().is_file():
         complete = [DIRECTORY_PREFIX + model]
     if complete:
@@ -46,11 +75,11 @@ def resolve_options(options: Any) -> dict[str, str]:
                 "Pass only one of --model and --weights."
             )
         model, weights = complete[0], complete[0].removeprefix(DIRECTORY_PREFIX)
-    elif "weights" not in options.model_fields_set:
+    elif not given_weights:
         tags = open_clip.list_pretrained_tags_by_model(_normalize_model_name(model))
         weights = tags[0] if len(tags) == 1 else weights
     is_tag = bool(_get_tag_config(model, weights))
-    return {"model": model, "weights": resolve_weights_path(weights, is_registered_name=is_tag)}
+    return model, resolve_weights_path(weights, is_registered_name=is_tag)
 
 
 def find_source(model: str, weights: str, moved_weights: str | None = None) -> ModelSource:
@@ -77,8 +106,7 @@ def _find_file_source(model: str, path: Path) -> ModelSource:
     name, names = _normalize_model_name(model), open_clip.list_models()
     if name not in names:
         nearest = get_close_matches(name, names, 1, cutoff=0)[0]
-        hub_hint = f" For a Hugging Face repository, pass {HUB_PREFIX}{model}." * ("/" in model)
-        raise ValueError(f"open_clip has no model {model!r}. Did you mean {nearest!r}?{hub_hint}")
+        raise ValueError(f"open_clip has no model {model!r}. Did you mean {nearest!r}?")
     tags = open_clip.list_pretrained_tags_by_model(name)
     if not path.is_file():
         raise ValueError(

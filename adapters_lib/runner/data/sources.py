@@ -12,7 +12,7 @@ import torch
 from adapters_lib.runner.data import directories, label_tables, npz
 from adapters_lib.runner.data.class_names import find_outputs, format_names, normalize_name
 from adapters_lib.runner.data.decoding import WhiteLevels
-from adapters_lib.runner.data.discovery import find_images
+from adapters_lib.runner.data.discovery import SPLIT_ALIASES, find_images, list_subdirectories
 from adapters_lib.runner.data.fingerprints import group_copies
 from adapters_lib.runner.data.image_files import DataError, ImageFiles, set_white_levels
 from adapters_lib.runner.data.image_index import ImageIndex
@@ -22,7 +22,7 @@ from adapters_lib.runner.options import TableOptions
 from adapters_lib.runner.storage import Run
 from adapters_lib.runner.terminal import escape_controls
 
-_TEST_FRACTION = 0.25
+_TEST_FRACTION, _MAX_UNLABELLED_TEST = 0.25, 1000
 _NO_COLUMNS = TableOptions()
 
 
@@ -95,6 +95,28 @@ def load_dataset(source: str | Path, options: TableOptions = _NO_COLUMNS) -> Dat
         return _build_dataset(content)
 
 
+def load_optionally_labelled(source: str | Path, options: TableOptions) -> Dataset:
+    """As `load_dataset`. A directory whose images have no classes gives a dataset with none."""
+    root = Path(source).expanduser()
+    try:
+        return load_dataset(source, options)
+    except DataError:
+        if not root.is_dir() or options.has_columns():
+            raise
+    print(f"Reading the images in {escape_controls(str(root))} without labels.", file=sys.stderr)
+    named = {SPLIT_ALIASES.get(path.name.lower()): path for path in list_subdirectories(root)}
+    if "train" in named and "test" in named:
+        splits = _separate_splits(
+            {name: load_unlabelled([named[name]]) for name in ("train", "test")}
+        )
+        return Dataset(splits["train"], splits["test"], [])
+    split = load_unlabelled([root])
+    test, train = split.split_stratified(min(_TEST_FRACTION, _MAX_UNLABELLED_TEST / len(split)))
+    if len(test.select_distinct()) < 2:
+        raise DataError(f"{root} has too few distinct images to hold out two. Pass at least 8.")
+    return Dataset(train, test, [])
+
+
 def load_with_classes(
     source: str | Path, name_lists: Sequence[Sequence[str]], options: TableOptions = _NO_COLUMNS
 ) -> Split:
@@ -113,7 +135,7 @@ def load_unseen(
     options: TableOptions,
     select_own: Callable[[Dataset], Split] = lambda dataset: dataset.test,
     split_order: Sequence[str] = ("test", "val", "train"),
-    uses: Sequence[str] = ("trained", "calibrated", "validated"),
+    uses: Sequence[str] = ("trained", "extra", "calibrated", "validated"),
 ) -> Split:
     """Load images of `source` that are not copies of any that `run.images` lists under `uses`.
 
@@ -168,6 +190,13 @@ def exclude_seen_images(split: Split, run: Run, uses: Sequence[str]) -> Split:
     mask = torch.isin(own, torch.cat([used, own[torch.isin(format_1, used)]]))
     description = " or ".join(use for use in uses if use in images)
     return replace(split, groups=own).exclude(mask, "images", f"the run was {description} on them")
+
+
+def exclude_copies(split: Split, others: Sequence[Split | None], reason: str) -> Split:
+    """Return `split` without copies of the images in `others`."""
+    digests = [*other.compute_digests() for other in (split, *others) if other]
+    groups = group_copies(digests)
+    return split.exclude(torch.isin(groups[: len(split)], groups[len(split) :]), "images", reason)
 
 
 def check_test_images(dataset: Dataset, run: Run) -> None:

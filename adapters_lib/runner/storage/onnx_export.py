@@ -21,7 +21,7 @@ def require_onnx() -> None:
 def export_onnx(
     model: nn.Module, transform: Mapping[str, Any], class_names: Sequence[str], path: Path
 ) -> None:
-    """Write `model` as a graph from "images" in [0, 1], of any batch size, to "logits".
+    """Write `model` as a graph from any batch of "images" in [0, 1] to "logits" or "embeddings".
 
     Its metadata holds `class_names` and `transform`, the resizing that images need, as JSON.
     """
@@ -33,7 +33,7 @@ def export_onnx(
                 model.eval(),
                 (example,),
                 input_names=["images"],
-                output_names=["logits"],
+                output_names=["logits" if class_names else "embeddings"],
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )

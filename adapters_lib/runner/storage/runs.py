@@ -28,6 +28,7 @@ from adapters_lib.runner.storage.formats import (
 )
 
 _INPUT_DESCRIPTIONS = frozendict(
+    extra_fingerprint="images of --extra-data",
     data_fingerprint="images",
     class_names="class names",
     weights_fingerprint="model's shapes or pretrained weights",
@@ -63,12 +64,13 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     kind: str
     config: dict[str, Any]
-    classes: Annotated[list[str], Field(min_length=2)]
+    classes: list[str]
     class_names: list[str]
     image_size: Annotated[int, Field(gt=0, le=8192)]
     data_fingerprint: str
     held_out_fingerprint: str | None = None
     weights_fingerprint: str
+    extra_fingerprint: str = ""
     architecture_fingerprint: str = ""
     initial_fingerprint: str = ""
     augmentation: dict[str, bool] = {}
@@ -78,8 +80,10 @@ class Manifest(BaseModel):
     @field_validator("class_names")
     @classmethod
     def _check_name_count(cls, names: list[str], info: ValidationInfo) -> list[str]:
-        if len(names) != len(info.data.get("classes", names)):
-            raise ValueError("it must have one name for each of 'classes'")
+        if len(names) != len(info.data.get("classes", names)) or len(names) == 1:
+            raise ValueError(
+                "it must have one name for each of 'classes', which are none or several"
+            )
         return names
 
 

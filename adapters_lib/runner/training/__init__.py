@@ -10,7 +10,14 @@ from adapters_lib.runner.training.evaluation import (
 )
 from adapters_lib.runner.training.journal import Journal, open_journal_directory
 from adapters_lib.runner.training.loop import TrainingResult, train
-from adapters_lib.runner.training.method import Attack, Batch, Method, Metrics, compute_metrics
+from adapters_lib.runner.training.method import (
+    Attack,
+    Batch,
+    FeatureDistance,
+    Method,
+    Metrics,
+    compute_metrics,
+)
 from adapters_lib.runner.training.monitoring import Probe, TrainingMonitor, print_status
 from adapters_lib.runner.training.named_attacks import (
     build_named_attack,
@@ -25,6 +32,7 @@ __all__ = [
     "Attack",
     "Batch",
     "EvaluationLoader",
+    "FeatureDistance",
     "Journal",
     "Method",
     "Metrics",

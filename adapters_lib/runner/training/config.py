@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from torch import nn, optim
 
 import dac
-from adapters_lib.runner.data import ImageTransform
+from adapters_lib.runner.data import ImageTransform, Split
 from adapters_lib.runner.options import Options
 
 _FINAL_LR = 1e-6
@@ -26,6 +26,7 @@ class TrainingConfig:
         average: The `horizon` of a `dac.WeightAverage` that is validated and returned, or 0.
         awp: The `size` of a `dac.WeightPerturbation`, or 0.
         keep_best: Return the weights that were best on the probe, which must then be held out.
+        extra_split: Further images, of which each step gives the method a second batch.
         replay: On a GPU, replay the backward pass and the update as CUDA graphs.
     """
 
@@ -43,6 +44,7 @@ class TrainingConfig:
     average: float = 0.0
     awp: float = 0.0
     keep_best: bool = False
+    extra_split: Split | None = None
     replay: bool = False
 
     @classmethod

@@ -83,13 +83,19 @@ def train(
     components = {name: component for name, component in entries.items() if component}
     history: list[Any] = checkpoint.restore(model, components) if checkpoint else []
     assignment = assign_micro_batches(config.batch_size, config.micro_batch, context)
-    micro_batches = iter_micro_batches(split, config, assignment, len(history), context.device)
+    micro_batches, extra_batches = (
+        iter_micro_batches(source, config, assignment, len(history), context.device)
+        for source in (split, config.extra_split or split)
+    )
 
     def run_steps() -> storage.History:
         """Queue the steps up to the next read, and return their records."""
         start_time, pending = time.perf_counter(), []
         for step in range(len(history), len(history) + _get_read_interval(history)):
-            batch = [Batch(x, y) for x, y in islice(micro_batches, len(assignment))]
+            batch = [
+                Batch(x, y, extra=next(extra_batches)[0] if config.extra_split else None)
+                for x, y in islice(micro_batches, len(assignment))
+            ]
             with context.fork_rng(config.seed, step, context.rank):
                 pending.append(trainer.run_step(method, batch))
             if step + 1 == config.steps or (probe and probe.is_due(step + 1, config.steps)):
@@ -108,7 +114,7 @@ def train(
 
     model.train()
     shown_warnings = set[str]()
-    with defer_interrupts() as interrupted, closing(micro_batches):
+    with defer_interrupts() as interrupted, closing(micro_batches), closing(extra_batches):
         while len(history) < config.steps:
             first_step = len(history)
             with _store_warnings(history, shown_warnings):

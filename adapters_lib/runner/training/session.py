@@ -185,7 +185,7 @@ class Session[Config: RecipeOptions]:
 
     def finish(
         self,
-        model: nn.Module,
+        model: nn.Module | None,
         test_loader: evaluation.EvaluationLoader,
         splits_by_use: Mapping[str, data.Split],
         **extra_metrics: Any,
@@ -193,11 +193,12 @@ class Session[Config: RecipeOptions]:
         """Write the run's results, which marks it as finished.
 
         Args:
+            model: The classifier for the report's example attacks and curve, if there is one.
             splits_by_use: The images that the run has seen. It must have the key "trained".
             extra_metrics: Further entries of metrics.json. The commands print `evaluation`.
         """
         eps, results = self._run.manifest.config["eps"], self.results
-        png, examples = evaluation.render_examples(model, test_loader, eps)
+        png, examples = evaluation.render_examples(model, test_loader, eps) if model else (b"", [])
         metrics = {
             "machine": str(self.context),
             "training": {name: result.summarize() for name, result in results.items()},
@@ -207,7 +208,9 @@ class Session[Config: RecipeOptions]:
         if result := extra_metrics.get("evaluation"):
             result = evaluation.add_coverage(result, test_loader, self.class_names)
             metrics["evaluation"] = add_training_warnings(result, metrics)
-        if "per_class" in extra_metrics.get("evaluation", ()):  # a detector has its own curves
+        if model and "per_class" in extra_metrics.get(
+            "evaluation", ()
+        ):  # a detector has its own curves
             loader = replace(test_loader, samples=min(len(test_loader), _MAX_CURVE_SAMPLES))
             budgets = [eps * factor for factor in _CURVE_EPS_FACTORS if eps * factor < 1]
             accuracy = evaluation.measure_curve(model, loader, budgets)
@@ -216,7 +219,8 @@ class Session[Config: RecipeOptions]:
         splits = {**splits_by_use, "tested": test_loader.split}
 
         def write_results() -> None:
-            files.write_atomic(self._run.folder / "examples.png", png)
+            if png:
+                files.write_atomic(self._run.folder / "examples.png", png)
             self._run.finish(
                 metrics, history, {use: s.compute_digests() for use, s in splits.items()}
             )

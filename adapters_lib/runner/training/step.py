@@ -67,9 +67,14 @@ class Trainer:
                     targets = method.prepare_targets(micro_batch)
                 with context.autocast():
                     adversarial, summarize_attack = _run_attack(method, micro_batch.x, targets)
+                    extra = (
+                        None
+                        if micro_batch.extra is None
+                        else method.prepare_extra(micro_batch.extra)
+                    )
                 is_local = context.process_count > 1 and micro_batch is not batch[-1]
                 with self._module.no_sync() if is_local else nullcontext():
-                    complete_batch = micro_batch._replace(targets=targets)
+                    complete_batch = micro_batch._replace(targets=targets, extra=extra)
                     metrics = self._accumulate(method, complete_batch, adversarial)
                 records.append(PendingRecord(len(adversarial), metrics, summarize_attack))
         context.all_reduce_mean(self._buffers)

@@ -145,7 +145,6 @@ def test_weights_file_requires_activation_suffix(tmp_path, monkeypatch):
     [
         ("VitB32", "openai", "Did you mean 'ViT-B-32'"),
         ("ViT-B-32", "opnai", "Its tags: openai"),
-        ("owner/model", "openai", "pass hf-hub:owner/model"),
         ("CLAP-HTSAT-tiny", __file__, "audio or a captioning model"),
         ("naflexgenlip_test", __file__, "audio or a captioning model"),
         ("ViT-S-32-alt", __file__, "Pass a whole state dict"),

@@ -1,0 +1,1 @@
+"""Robust image encoders, trained without labels."""
