@@ -198,6 +198,7 @@ def train_clip(
     weights: str | Path = ...,
     prompt: str = ...,
     shots: int | Literal['all'] = ...,
+    extra_data: str | Path | None = ...,
     encoders: Literal['image', 'text', 'both'] = ...,
     layers: Sequence[Literal['q', 'k', 'v', 'out', 'mlp']] = ...,
     rank: int = ...,
@@ -252,11 +253,13 @@ def train_clip(
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         method: The curriculum, or a baseline: no attack, a fixed full-strength attack, or no
             training.
-        model: Any image-text architecture of open_clip, or hf-hub:NAME, which includes its weights.
+        model: An open_clip architecture, or hf-hub:NAME, or a transformers id or directory.
         weights: A tag, a file, or a directory with open_clip_config.json. For a model with one tag,
             that.
         prompt: The text for each class, with {} for its name.
         shots: Training images per class, or all.
+        extra_data: A directory of unlabelled images. Each step also holds a batch of their
+            embeddings.
         encoders: Which encoders get adapters.
         layers: Which layers of each block get adapters. Convolutions count as mlp.
         rank: The rank of each adapter.
@@ -314,6 +317,7 @@ def train_clip(
     weights: str | Path = ...,
     prompt: str = ...,
     shots: int | Literal['all'] = ...,
+    extra_data: str | Path | None = ...,
     encoders: Literal['image', 'text', 'both'] = ...,
     layers: Sequence[Literal['q', 'k', 'v', 'out', 'mlp']] = ...,
     rank: int = ...,
@@ -341,6 +345,131 @@ def train_clip(
     crop: float = ...,
     flip: bool | None = ...,
     augment: bool | None = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
+    test_samples: int | Literal['all'] = ...,
+) -> list[Run]:
+    """With a list as `seed` or `method`, return a run for each."""
+
+@overload
+def train_encoder(
+    *,
+    data: Any = ...,
+    out: str | Path | None = ...,
+    preset: Literal['auto', 'cpu', 'gpu'] = ...,
+    config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
+    device: str = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] = ...,
+    class_names: str | Path | Sequence[str] | None = ...,
+    seed: int = ...,
+    micro_batch: int = ...,
+    save_every: float = ...,
+    log_with: Sequence[str] = ...,
+    image_size: int | None = ...,
+    resize: Literal['model', 'square'] | None = ...,
+    mean: float | Sequence[float] | None = ...,
+    std: float | Sequence[float] | None = ...,
+    model: Any = ...,
+    weights: str | Path | None = ...,
+    lora: bool = ...,
+    rank: int = ...,
+    patch_tokens: bool = ...,
+    method: Literal['dac', 'pgd'] = ...,
+    eps: float | str | Sequence[float | str] = ...,
+    attack_steps: int = ...,
+    steps: int = ...,
+    batch_size: int = ...,
+    lr: float = ...,
+    weight_decay: float = ...,
+    crop: float = ...,
+    flip: bool = ...,
+    prompt: str = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
+    test_samples: int | Literal['all'] = ...,
+) -> Run:
+    """`dac encoder train`: train or resume, then evaluate. Return the finished run.
+
+    Args:
+        data: Required. Class directories, a label table, an .npz file, a CoOp split file, or a
+            dataset's name.
+        out: Required. The run directory. Repeat the command to resume.
+        preset: Default values that the other options override. By default the preset for the
+            device.
+        config: A TOML file of these options. Flags override it.
+        image_column: The heading or number of a label table's column of images, if several are
+            possible.
+        label_column: The same for its column of labels.
+        split_column: The same for its column of train, val and test.
+        device: A torch device, such as cpu or cuda:1. By default the accelerator, if there is one.
+        precision: By default Accelerate's setting, or bf16 where supported. Weights stay in fp32.
+        class_names: A text file of readable names: one per line, or as `directory,name` rows.
+        seed: Seeds image sampling, adapter initialisation, batch order and the attacks' random
+            starts.
+        micro_batch: The maximum number of images per forward pass. Lower it to save memory.
+        save_every: Seconds between checkpoints.
+        log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
+        image_size: The side of the square images that --model takes. By default its config's, or
+            the data's.
+        resize: Resize as the model's library does, or to the centre square. See docs/train.md.
+        mean: Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0.
+        std: What they are then divided by. By default the model config's, or 1.
+        model: Required. A timm or open_clip name, or a Hugging Face id or directory.
+        weights: A state dict to start from, or an open_clip tag.
+        lora: Train low-rank adapters, not all weights.
+        rank: The rank of each adapter.
+        patch_tokens: Also hold the last layer's tokens, which vision-language models read.
+        method: The curriculum, or FARE's attack at full strength on every step.
+        eps: The L-infinity budget, in pixels from 0 to 1.
+        attack_steps: The number of attack steps at full strength.
+        steps: Optimiser steps.
+        batch_size: Images per step, over all processes.
+        lr: AdamW's peak learning rate, on a cosine schedule. With --lora, 0.001 unless given.
+        weight_decay: Decoupled weight decay.
+        crop: The minimum fraction of an image's area that a random crop keeps.
+        flip: Flip training images at random. The target is the flipped image's own embedding.
+        prompt: The text for each class in zero-shot accuracy, with {} for its name.
+        suite: The attacks of the final evaluation.
+        test_samples: The maximum number of held-out images in the final evaluation.
+    """
+
+@overload
+def train_encoder(
+    *,
+    data: Any = ...,
+    out: str | Path | None = ...,
+    preset: Literal['auto', 'cpu', 'gpu'] = ...,
+    config: str | Path | None = ...,
+    image_column: str | None = ...,
+    label_column: str | None = ...,
+    split_column: str | None = ...,
+    device: str = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] = ...,
+    class_names: str | Path | Sequence[str] | None = ...,
+    seed: int | Sequence[int] = ...,
+    micro_batch: int = ...,
+    save_every: float = ...,
+    log_with: Sequence[str] = ...,
+    image_size: int | None = ...,
+    resize: Literal['model', 'square'] | None = ...,
+    mean: float | Sequence[float] | None = ...,
+    std: float | Sequence[float] | None = ...,
+    model: Any = ...,
+    weights: str | Path | None = ...,
+    lora: bool = ...,
+    rank: int = ...,
+    patch_tokens: bool = ...,
+    method: Literal['dac', 'pgd'] | Sequence[Literal['dac', 'pgd']] = ...,
+    eps: float | str | Sequence[float | str] = ...,
+    attack_steps: int = ...,
+    steps: int = ...,
+    batch_size: int = ...,
+    lr: float = ...,
+    weight_decay: float = ...,
+    crop: float = ...,
+    flip: bool = ...,
+    prompt: str = ...,
     suite: Literal['default', 'pgd20', 'autoattack'] = ...,
     test_samples: int | Literal['all'] = ...,
 ) -> list[Run]:
@@ -669,6 +798,8 @@ def predict(
     batch_size: int = ...,
 ) -> list[dict[str, Any]]:
     """`dac predict`: return each image's `file`, `label` and `confidence`, and any verdict.
+
+    An encoder run returns its `embedding` in place of the label and the confidence.
 
     `run` may be the model that `load` returned, which is then not loaded again. An image is a
     path, bytes, a binary stream, a PIL image, an array or a tensor. `file` is None but for a path.
