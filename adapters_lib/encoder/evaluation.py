@@ -85,7 +85,8 @@ class Comparison(nn.Module):
             ]
             batches = tokenizer(prompts).to(loader.context.device).split(loader.batch_size)
             return CosineHead(torch.cat([*map(self.original.encode_text, batches)]))
-        shots = replace(loader, split=self._dataset.train.sample_per_class(_MAX_SHOTS, 0)[0])
+        split = self._dataset.train.sample_per_class(_MAX_SHOTS, seed=0)[0]
+        shots = replace(loader, split=split, samples="all")
         embeddings, labels = shots.map_batches(lambda x, y: (self.original(x).float(), y))
         return CosineHead(functional.one_hot(labels).T.float() @ functional.normalize(embeddings))
 

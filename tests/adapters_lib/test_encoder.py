@@ -112,7 +112,7 @@ def test_labelled_figures_use_the_originals_head(
     base = save_model(tmp_path / "base")
     run = adapters_lib.train_encoder(**QUICK, model=base, data=unlabelled, out=tmp_path / "run")
     flags = {"data": image_directory, "suite": "pgd20", "device": "cpu", "precision": "fp32"}
-    main(["evaluate", str(run.folder), *tiny.to_flags(flags), "--save"])
+    main(["evaluate", str(run.folder), *tiny.to_flags(flags), "--samples", "12", "--save"])
     assert "original encoder" in capsys.readouterr().out
     images = read_images(image_directory / "test")[1]
     trained, original = (
