@@ -365,6 +365,7 @@ def train_encoder(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
@@ -408,6 +409,7 @@ def train_encoder(
         seed: Seeds image sampling, adapter initialisation, batch order and the attacks' random
             starts.
         micro_batch: The maximum number of images per forward pass. Lower it to save memory.
+        replay: On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md.
         save_every: Seconds between checkpoints.
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
         image_size: The side of the square images that --model takes. By default its config's, or
@@ -449,6 +451,7 @@ def train_encoder(
     class_names: str | Path | Sequence[str] | None = ...,
     seed: int | Sequence[int] = ...,
     micro_batch: int = ...,
+    replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
     image_size: int | None = ...,
