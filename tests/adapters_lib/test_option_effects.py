@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from adapters_lib.registry import RECIPES
-from adapters_lib.runner.options import format_flag
+from adapters_lib.runner.options import TableOptions, format_flag
 
 REQUIRED = {"data": "unused", "out": "unused"}
 SHORT_RUN = {"steps": 3, "test_samples": 1, "device": "cpu"}
@@ -117,7 +117,8 @@ def test_recipe_reads_every_option_that_it_accepts(request, monkeypatch, tmp_pat
     for index, context in enumerate(contexts or [{}]):
         read_names.clear()
         _, active = train(kind, options | context | {"out": tmp_path / str(index)})
-        assert set(active) - read_names <= {"config", "preset"}, context
+        # Only a label table reads the column options.
+        assert set(active) - read_names <= {"config", "preset", *TableOptions.model_fields}, context
 
 
 @pytest.mark.slow
