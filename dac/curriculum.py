@@ -20,7 +20,7 @@ from dac._torch_utils.validation import check_model
 from dac.attacks import as_potency, resolve_threat
 from dac.batch import Criterion
 from dac.outcome import Outcome
-from dac.potency import Potency
+from dac.potency import Potency, ReplayMode
 from dac.rules import Rule, build_rule
 from dac.schedules import Schedule
 from dac.tasks import Task
@@ -55,11 +55,12 @@ class Curriculum:
         maximum: The level of full strength, in place of the attack's own setting.
         increment: The gap between scored levels. By default they quadruple for an attack that
             must be re-run, and rise by one otherwise.
-        task: As in `PGD`. This and the next four apply to any attack.
+        task: As in `PGD`. This and the next five apply to any attack.
         normalization: As in `PGD`.
         input_key: As in `PGD`.
         ignore_index: As in `PGD`.
         micro_batch_size: As in `PGD`.
+        replay: As in `PGD`. Under the default rule, torchattacks' PGD, PGDL2 and BIM use it too.
         synchronize: Under `torch.distributed`, sum the rule's statistics over all processes, so
             that they share one state. Every process must then call `step()`.
 
@@ -87,6 +88,7 @@ class Curriculum:
         input_key: InputKey = None,
         ignore_index: int | None = None,
         micro_batch_size: int | None = None,
+        replay: ReplayMode | None = None,
         synchronize: bool = True,
     ) -> None:
         arguments: dict[str, Any] = {"duration": duration, "c_max": c_max, "schedule": schedule}
@@ -101,7 +103,7 @@ class Curriculum:
             raise TypeError("threat= takes a dac.Threat, such as Threat(8 / 255, 'linf').")
         self.attack, self.rule = attack, rule or build_rule(**arguments)
         self._threat, self._normalization = threat, normalization
-        self._options: dict[str, Any] = {"task": task, "input_key": input_key}
+        self._options: dict[str, Any] = {"task": task, "input_key": input_key, "replay": replay}
         self._options |= {"ignore_index": ignore_index, "micro_batch_size": micro_batch_size}
         self._runner, self._step, self._synchronize = AttackRunner(), 0, synchronize
         self._call_counts = [0] * _MODE_COUNT

@@ -1,7 +1,7 @@
 """The protocol that an attack implements."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from dac.threats import PerFeature, Threat
 
 REQUIRED_MEMBERS = ("model", "threat", "loss", "levels", "advance")
 
+type ReplayMode = bool | Literal["compile"]
 type StepPlan = tuple[Tensor | None, list[PerFeature]]
 """The random start's perturbation, or None, and the size of each step."""
 
@@ -30,7 +31,7 @@ class Potency:
         loss: The per-sample loss behind `batch.gradient`, and so behind FOSC. A task replaces a
             loss from `dac.losses` with its own, except that classification keeps the margin.
         levels: The level of full strength.
-        task: As in `PGD`, like the next four.
+        task: As in `PGD`, like the next five.
         starts_afresh: Each level starts from the clean input, so only scored levels are run.
         is_native: The attack reaches the model and random numbers only through the batch. Otherwise
             the loop counts passes with a hook, and restores torch's generators afterwards.
@@ -48,6 +49,7 @@ class Potency:
     input_key: InputKey = None
     ignore_index: int = IGNORED
     micro_batch_size: int | None = None
+    replay: ReplayMode = False
     starts_afresh: bool = False
     is_native: bool = False
     chooses_targets: bool = False

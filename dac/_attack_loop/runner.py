@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from dac import losses, tasks
 from dac._attack_loop import checks
+from dac._attack_loop.attack_replay import AttackReplay
 from dac._attack_loop.loop import StopRecord, create_stop_record, run_attack_loop
 from dac._functional.model_call import ModelCall
 from dac._functional.pgd import run_pgd
@@ -29,7 +30,7 @@ from dac._torch_utils.validation import check_count
 from dac.batch import Batch, Tally
 from dac.memory_format import prefers_channels_last
 from dac.outcome import Outcome
-from dac.potency import Potency, StepPlan, add_default_members
+from dac.potency import Potency, ReplayMode, StepPlan, add_default_members
 from dac.stopping import AttackConfig, StoppingPolicy
 from dac.threats import Threat
 
@@ -57,6 +58,7 @@ class BatchOptions:
     input_key: InputKey = None
     ignore_index: int = IGNORED
     micro_batch_size: int | None = None
+    replay: ReplayMode = False
 
     @classmethod
     def read(cls, attack: Potency, **overrides: Any) -> BatchOptions:
@@ -73,6 +75,10 @@ class BatchOptions:
             raise ValueError(
                 "layer must be a submodule of the model, such as model.get_input_embeddings()."
             )
+        if self.replay not in (False, True, "compile"):
+            raise ValueError(f"replay must be False, True or 'compile', got {self.replay!r}.")
+        if self.replay == "compile" and self.layer is not None:
+            raise ValueError("replay='compile' cannot trace the hook of layer=. Pass replay=True.")
         if self.micro_batch_size is not None:
             check_count("micro_batch_size", self.micro_batch_size)
 
@@ -88,6 +94,7 @@ class AttackRunner:
     _default_task: tasks.Task | None = None  # selected once, from the first batch
     _custom_task: tasks.CustomLoss | None = None
     _validated: bool = False
+    _replay: AttackReplay = field(default_factory=AttackReplay)
     _pending_checks: DeferredChecks = field(default_factory=DeferredChecks)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,11 +141,15 @@ class AttackRunner:
                 batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
                 batch.threat = threat.scale_eps(batch.ramp)
                 plan, record = self._plan_unscored_call(attack, batch, config, options), None
+                result = None
+                if plan and options.replay and self._validated:
+                    result = self._replay(batch, plan, scope, threat, options.replay == "compile")
                 with scope:
                     if plan:
                         constants = batch.call, batch.loss, batch.threat, batch.dtype
                         tensors = batch.structure, batch.x0, batch.y, batch.mask, batch.eps
-                        pixels = _record_result(batch, plan, *run_pgd(*constants, *tensors, *plan))
+                        result = result or run_pgd(*constants, *tensors, *plan)
+                        pixels = _record_result(batch, plan, *result)
                     else:
                         pixels, record = run_attack_loop(attack, batch, policy)
                     outcome = measure and _build_outcome(batch, pixels, record, policy, measure)

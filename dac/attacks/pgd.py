@@ -19,7 +19,7 @@ from dac._torch_utils.rng import derive_seed, draw_seed
 from dac._torch_utils.validation import check_count, check_model
 from dac.batch import Batch
 from dac.losses import Loss, cross_entropy
-from dac.potency import Potency, StepPlan
+from dac.potency import Potency, ReplayMode, StepPlan
 from dac.tasks import Classification, Task
 from dac.threats import (
     PIXEL_BOUNDS,
@@ -57,6 +57,8 @@ class PGD(Potency):
             By default it is the first floating-point tensor.
         ignore_index: The label that marks unlabelled samples, pixels or tokens.
         micro_batch_size: The most samples that go through the model at once.
+        replay: True replays unscored calls as CUDA graphs, and has no effect on other devices.
+            "compile" runs them through `torch.compile`. Each step count gets one graph.
     """
 
     is_native = True
@@ -78,6 +80,7 @@ class PGD(Potency):
     input_key: InputKey = field(default=None, repr=False)
     ignore_index: int = field(default=IGNORED, repr=False)
     micro_batch_size: int | None = field(default=None, repr=False)
+    replay: ReplayMode = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_model(self.model)
