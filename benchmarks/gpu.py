@@ -16,8 +16,8 @@ from pydantic import PositiveFloat, PositiveInt
 from adapters_lib.runner import files
 from adapters_lib.runner.options import Options
 
-# They run alone, and before the others.
-_TIMED_JOBS = ("steps", "attacks", "cifar10")
+# They run alone: the first ones before the others, and the last after them.
+_TIMED_JOBS, _LAST_JOB = ("steps", "attacks", "cifar10"), "encoder"
 _SHUTDOWN_TIMEOUT = 20  # seconds, for a training to save its checkpoint
 
 
@@ -37,6 +37,8 @@ class GpuSuite(Options):
     caltech101: str = "caltech101"
     """A name or a directory."""
     pets: str = "oxford_pets"
+    """A name or a directory."""
+    dtd: str = "dtd"
     """A name or a directory."""
     flags: Path | None = None
     """A TOML file with further flags for any job, such as d3 = '--weights resnet18.pth'."""
@@ -70,6 +72,9 @@ class GpuSuite(Options):
                 jobs |= build_training(f"{name}-{preset}", f"clip train --preset {preset}", source)
         jobs |= build_training("pets-pgd", "clip train --preset paper --method pgd", self.pets)
         jobs |= build_training("d3", "d3 train --preset gpu", self.cifar10)
+        sizes = "--model facebook/dinov2-small --steps 2000 --batch-size 64"
+        sources = "--data", self.caltech101, "--test-data", self.pets, self.dtd
+        jobs["encoder"] = ["benchmarks", "encoder", *sizes.split(), *sources]
         flags = tomllib.loads(files.read_text(self.flags)) if self.flags else {}
         if unknown := [name for name in (*self.only, *flags) if name not in jobs]:
             raise ValueError(f"There is no job {unknown[0]!r}. Choose from {', '.join(jobs)}.")
@@ -88,7 +93,10 @@ class GpuSuite(Options):
 
         sections = [run_job(name) for name in jobs if name in _TIMED_JOBS]
         with ThreadPoolExecutor(self.parallel) as pool:
-            sections += pool.map(run_job, [name for name in jobs if name not in _TIMED_JOBS])
+            sections += pool.map(
+                run_job, [name for name in jobs if name not in (*_TIMED_JOBS, _LAST_JOB)]
+            )
+        sections += [run_job(_LAST_JOB)] if _LAST_JOB in jobs else []
         return "\n\n".join(sections)
 
 

@@ -245,13 +245,18 @@ def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
         "d3": " ".join(
             tiny.to_flags(d3 | {"steps": 1, "adapters": ("ca-ce", "ca-rce"), "test_samples": 1})
         ),
+        "encoder": f"--model {clip_options['weights']} --steps 2 --batch-size 2 --suite pgd20",
     }
     (tmp_path / "flags.toml").write_text("".join(f"{k} = '{v}'\n" for k, v in flags.items()))
     images = str(clip_options["data"])
     options = {"out": tmp_path, "flags": tmp_path / "flags.toml", "only": tuple(flags)}
     arguments = [
         "gpu",
-        *tiny.to_flags(options | {"cifar10": images, "pets": images, "parallel": 1}),
+        *tiny.to_flags(
+            options
+            | dict.fromkeys(("cifar10", "caltech101", "pets", "dtd"), images)
+            | {"parallel": 1}
+        ),
     ]
 
     cli.main([*arguments, "--minutes", "0.001"])

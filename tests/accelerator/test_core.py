@@ -18,7 +18,9 @@ def task(device):
     return model, x, model(x).argmax(1)
 
 
-@pytest.mark.parametrize("options", ["plain", "replay", "normalized", "per feature", "torchattacks"])
+@pytest.mark.parametrize(
+    "options", ["plain", "replay", "normalized", "per feature", "torchattacks"]
+)
 def test_unscored_call_does_not_sync(task, options):
     model, x, y = task
     attack = dac.PGD(model, torch.rand(3, 1, 1) / 20 if options == "per feature" else 0.03, steps=2)
