@@ -157,6 +157,7 @@ class Curriculum:
             options=BatchOptions.read(potency, **self._options),
             eps_scale=self.rule.eps_scheduler.get_scale(self._step),
             measure=partial(self.rule.eps_scheduler.measure, self._step),
+            is_collective=self._synchronize and mode == _MODE_COUNT - 1,
         )
         self._call_counts[mode] += 1
         statistics = self._statistics.setdefault(mode, {})

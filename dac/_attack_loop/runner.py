@@ -4,7 +4,7 @@ An unscored call of PGD goes to the pure function `run_pgd`, and any other to `r
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from dac import losses, tasks
 from dac._attack_loop import checks
 from dac._attack_loop.attack_replay import AttackReplay
+from dac._attack_loop.lockstep import Lockstep, get_lockstep, run_in_lockstep
 from dac._attack_loop.loop import StopRecord, create_stop_record, run_attack_loop
 from dac._functional.model_call import ModelCall
 from dac._functional.pgd import run_pgd
@@ -113,11 +114,13 @@ class AttackRunner:
         options: BatchOptions | None = None,
         eps_scale: float = 1.0,
         measure: Measure | None = lambda batch: {},
+        is_collective: bool = False,
     ) -> tuple[Any, Any]:
         """Run `attack`. `threat` and `options` replace its own; `seed` is as in `RandomSource`.
 
         Return the examples, or with a layer its perturbation, and the `Outcome`, which has the
-        results of `measure`. With `measure` None, no outcome is built.
+        results of `measure`. With `measure` None, no outcome is built. `is_collective` says that
+        every process makes this call.
         """
         policy = policy or StoppingPolicy(AttackConfig(attack.levels))
         config, threat = policy.config, threat or attack.threat
@@ -134,21 +137,29 @@ class AttackRunner:
 
         scope = FrozenScope(attack.model, options.layer)
         try:
-            with enable_autograd():
+            # A model's own loss may average over the processes, as DETR's does.
+            has_collectives = is_collective and isinstance(options.task, tasks.ModelLoss)
+            with enable_autograd(), run_in_lockstep(scope, has_collectives) as lockstep:
+                if lockstep and not data.size:
+                    raise ValueError("A sharded model needs a sample on every process. Pad x.")
                 batch, clean = self.create_batch(
                     scope, attack.loss, threat, data, random, options, check, mask
                 )
                 batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
                 batch.threat = threat.scale_eps(batch.ramp)
-                plan, record = self._plan_unscored_call(attack, batch, config, options), None
+                plan, record = (
+                    self._plan_unscored_call(attack, batch, config, options, lockstep),
+                    None,
+                )
                 result = None
-                if plan and options.replay and self._validated:
+                if plan and options.replay and self._validated and not lockstep:
                     result = self._replay(batch, plan, scope, threat, options.replay == "compile")
                 with scope:
                     if plan:
                         constants = batch.call, batch.loss, batch.threat, batch.dtype
                         tensors = batch.structure, batch.x0, batch.y, batch.mask, batch.eps
-                        result = result or run_pgd(*constants, *tensors, *plan)
+                        with lockstep.allow_passes() if lockstep else nullcontext():
+                            result = result or run_pgd(*constants, *tensors, *plan)
                         pixels = _record_result(batch, plan, *result)
                     else:
                         pixels, record = run_attack_loop(attack, batch, policy)
@@ -194,7 +205,8 @@ class AttackRunner:
         data, all_labels = LabelledBatch(clean, structure, y), y if is_whole else all_labels
         task = options.task or self._select_default_task(scope, loss, data, all_labels, check)
         y = _prepare_target(task, y, options.ignore_index)
-        call = ModelCall(model, task, None, options.micro_batch_size if task.is_per_sample else 1)
+        micro_batch_size = options.micro_batch_size if task.is_per_sample else 1
+        call = ModelCall(model, task, None, micro_batch_size, lockstep=get_lockstep(model))
         if not self._validated and any(map(is_lazy, model.parameters())):
             with scope, torch.no_grad():
                 call(structure, y, clean.clone())
@@ -203,7 +215,7 @@ class AttackRunner:
             runs = (partial(call, p.structure, p.labels, p.inputs) for p in parts)
             structure = structure.with_constant(clean)
             with scope:
-                clean = torch.cat([capture_output(layer, run) for run in runs])
+                clean = torch.cat([capture_output(layer, run, not call.lockstep) for run in runs])
             checks.check_layer_output(clean, data.size)
         checks.check_inputs(clean, threat, check, is_masked=mask is not None)
         x0 = threat.clamp(threat.to_pixels(clean))
@@ -230,10 +242,17 @@ class AttackRunner:
         return batch, clean
 
     def _plan_unscored_call(
-        self, attack: Potency, batch: Batch, config: AttackConfig, options: BatchOptions
+        self,
+        attack: Potency,
+        batch: Batch,
+        config: AttackConfig,
+        options: BatchOptions,
+        lockstep: Lockstep | None,
     ) -> StepPlan | None:
         """Return the arguments for `run_pgd`, or None if the call needs the attack loop."""
         fits_one_pass = 0 < len(batch) <= (options.micro_batch_size or len(batch))
+        if batch.call.lockstep:  # all processes must take the same path, whatever their batch size
+            fits_one_pass &= lockstep is not None and options.micro_batch_size is None
         # The loop checks the graph of a classifier's first output for a softmax.
         is_checked = self._validated or not isinstance(batch.task, tasks.Classification)
         if fits_one_pass and is_checked and config.max_level and not config.scored_levels:
@@ -257,8 +276,9 @@ class AttackRunner:
             y, shape = tasks.Classification().prepare_target(all_labels), None
             if y.shape[1:].numel() > 1:  # the layout depends on the shape of the logits
                 inputs, structure, labels = data.select(slice(2))
+                call = ModelCall(model, tasks.Task(), lockstep=get_lockstep(model))
                 with scope, torch.no_grad():
-                    shape = ModelCall(model, tasks.Task())(structure, labels, inputs.clone()).shape
+                    shape = call(structure, labels, inputs.clone()).shape
             self._default_task = tasks.select_default_task(model, y, shape)
         elif (
             type(self._default_task) is tasks.Classification

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class ModelCall:
         channels_last: Convert the attacked tensor to that memory format.
         build_graphs: False while an attack reads only outputs, to save the activations' memory.
         context: Takes the attacked tensor, and is entered around each pass.
+        lockstep: The `Lockstep` through which a sharded model's passes go.
     """
 
     model: nn.Module
@@ -34,9 +35,12 @@ class ModelCall:
     channels_last: bool = False
     build_graphs: bool = True
     context: Callable[[Tensor], AbstractContextManager[Any]] = nullcontext
+    lockstep: Any = None
 
     def __call__(self, structure: InputStructure, y: Any, attacked: Tensor) -> Tensor:
         """Return the task's output, with one row per sample, in float32 or float64."""
+        if self.lockstep and not self.lockstep.is_in_pass:
+            return cast(Tensor, self.lockstep(partial(self, structure, y), attacked))
         if self.channels_last:
             call = partial(replace(self, channels_last=False), structure, y)
             return call_channels_last(self.model, call, attacked).contiguous()

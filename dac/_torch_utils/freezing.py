@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 lazy from torch.utils.checkpoint import checkpoint
 
+from dac._torch_utils.model_wrappers import is_distributed, reshard_modules
 from dac._torch_utils.validation import check_model
 
 _LOCK = threading.RLock()
@@ -86,6 +87,10 @@ class FrozenScope:
         self._undo_stack.append((next(_UNDO_ORDER), action, arguments))
 
     def _freeze(self) -> None:
+        if is_distributed():
+            # FSDP2 copies requires_grad to a gathered parameter only when it gathers it again.
+            reshard_modules(self.modules)
+            self._add_undo(reshard_modules, self.modules)
         training = [module for module in self.modules if module.training]
         for module in training:
             # An override may build or clear a cache for eval mode, as LeViT's does.

@@ -34,13 +34,15 @@ def edit_output(layer: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[
         )
 
 
-def capture_output(layer: nn.Module, run_model: Callable[[], object]) -> Tensor:
-    """Return the output of `layer` in `run_model()`, without running the later layers."""
+def capture_output(layer: nn.Module, run_model: Callable[[], object], stops_early: bool) -> Tensor:
+    """Return the output of `layer` in `run_model()`. `stops_early` skips the later layers."""
     captured = []
 
     def capture(output: Tensor) -> Tensor:
-        captured.append(output)
-        raise _LayerReached
+        captured.append(output.detach().clone())
+        if stops_early:
+            raise _LayerReached
+        return output
 
     with torch.no_grad(), suppress(_LayerReached), edit_output(layer, capture):
         run_model()

@@ -1,15 +1,16 @@
 """Support for data-parallel, sharded and compiled models."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import compiler, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_SHARDED_CLASS_NAMES = {"FullyShardedDataParallel", "FSDPModule", "DTensor"}
+_UNSUPPORTED_CLASS_NAMES = {"FullyShardedDataParallel", "DTensor"}
 
 
 def is_distributed() -> bool:
@@ -22,15 +23,25 @@ def unwrap_ddp(model: nn.Module) -> nn.Module:
     return wrapper.module if isinstance(wrapper, DistributedDataParallel) else model
 
 
-def check_unsharded(model: nn.Module) -> None:
-    for member in (*model.modules(), *model.parameters()) if is_distributed() else ():
-        if _SHARDED_CLASS_NAMES & {base.__name__ for base in type(member).__mro__} or hasattr(
-            member, "ds_id"
-        ):
+def is_sharded(modules: Iterable[nn.Module]) -> bool:
+    """Whether FSDP2 shards any of `modules`. Importing its class would take a second."""
+    return any(hasattr(type(module), "reshard") for module in modules)
+
+
+def reshard_modules(modules: Iterable[Any]) -> None:
+    for module in modules:
+        if is_sharded([module]):
+            module.reshard()
+
+
+def check_sharding(model: nn.Module) -> None:
+    if not is_distributed() or is_sharded(model.modules()):
+        return
+    for member in *model.modules(), *model.parameters():
+        if type(member).__name__ in _UNSUPPORTED_CLASS_NAMES or hasattr(member, "ds_id"):
             raise ValueError(
-                "The model's weights are sharded (FSDP, tensor parallelism or ZeRO-3). Each pass "
-                "waits for every process, so attacks of unequal length would hang. Use DDP, with "
-                "LoRA or ZeRO-2 if memory is short, or attack an unsharded copy on each process."
+                "The model's weights are sharded by FSDP1, tensor parallelism or ZeRO-3, under "
+                "which attacks of unequal length would hang. Use FSDP2's fully_shard, or DDP."
             )
 
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from dac._torch_utils.model_wrappers import check_unsharded
+from dac._torch_utils.model_wrappers import check_sharding
 
 
 def check_count(name: str, value: int, minimum: int = 1) -> None:
@@ -16,4 +16,4 @@ def check_model(model: nn.Module) -> None:
             f"The model must be a torch.nn.Module, not a {type(model).__name__}, so that its "
             "modes can be restored. Put any preprocessing in a module: nn.Sequential(pre, model)."
         )
-    check_unsharded(model)
+    check_sharding(model)

@@ -9,7 +9,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
+from dac._attack_loop.lockstep import run_in_lockstep
 from dac._attack_loop.runner import BatchOptions
+from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import InputKey, LabelledBatch
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.validation import check_count, check_model
@@ -22,7 +24,7 @@ from dac.evaluation.sharding import Shard
 from dac.evaluation.stages import counts_labels
 from dac.evaluation.suites import Suite, build_extra_stages
 from dac.evaluation.totals import Totals
-from dac.tasks import Classification, Task
+from dac.tasks import Classification, ModelLoss, Task
 from dac.threats import PIXEL_BOUNDS, Bounds, Normalization, PerFeature, Threat, resolve_bounds
 
 type BatchCallback = Callable[[dict[str, Any], Examples | None], None]
@@ -223,20 +225,28 @@ def _run_evaluation(
 ) -> Totals:
     options, batch_size = accumulator.options, accumulator.batch_size
     batches: Iterable[LabelledBatch]
-    if streaming.is_single_batch(x, y):
+    if is_single_batch := streaming.is_single_batch(x, y):
         batches = [whole := streaming.read_batch(x, y, options)]
-        accumulator.validate(whole)
         sample_count: int | None = whole.size
     else:
         batches = streaming.read_batches(x, batch_size, options, accumulator.seed)
         sample_count = streaming.count_samples(x)
     resized = streaming.resize_batches(batches, batch_size * shard.process_count)
+    has_collectives = shard.process_count > 1 and isinstance(options.task, ModelLoss)
     stage = StageProgress("Evaluating", sample_count)
 
     def on_stage(name: str) -> None:
         stage.description = f"Evaluating ({name})"
 
-    with show_progress(stage, progress and not shard.rank):
+    with (
+        show_progress(stage, progress and not shard.rank),
+        run_in_lockstep(FrozenScope(accumulator.model, options.layer), has_collectives) as lockstep,
+    ):
+        if is_single_batch:
+            accumulator.validate(whole)
+        elif lockstep and (first := next(resized, None)):
+            accumulator.validate(first)  # a process that gets no rows has this pass to repeat
+            resized = itertools.chain([first], resized)
         for index, batch in enumerate(shard.shard_batches(resized)):
             if index >= skipped_count:
                 accumulator.add_batch(batch, on_stage)

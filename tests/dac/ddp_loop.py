@@ -9,8 +9,6 @@ import pytest
 import torch
 import torchattacks
 from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dac
@@ -68,8 +66,6 @@ single = dac.evaluate(model, x[:1], y[:1], eps=0.02, sharded=True)
 for wrong in (DataLoader(dataset, sampler=DistributedSampler(dataset)), [(x[rank::2], y[rank::2])]):
     with pytest.raises(ValueError, match="every process all the data"):
         dac.evaluate(model, wrong, eps=0.02, sharded=True)
-with pytest.raises(ValueError, match=r"sharded .* Use DDP"):
-    dac.PGD(fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,))))
 
 actual = {
     "passes": passes,

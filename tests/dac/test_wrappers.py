@@ -24,6 +24,11 @@ def test_two_processes_with_unequal_passes_end_with_equal_weights(tmp_path):
     assert 0 < shared[2] < shared[1]
 
 
+@pytest.mark.slow
+def test_fsdp2_on_two_processes_equals_one_unsharded_process(tmp_path):
+    launch("torchrun", Path(__file__).with_name("fsdp_loop.py"), tmp_path)  # it asserts
+
+
 @pytest.mark.parametrize("dynamic", [None, False])
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("make", [dac.PGD, torchattacks.PGD])
