@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dac._torch_utils.deferred_checks import Check, check_now
+from dac._torch_utils.inputs import move_tensors
 from dac._torch_utils.labels import check_labels, ignore_invalid_labels
 from dac._torch_utils.outputs import check_not_probabilities
 from dac.batch import Tally
@@ -68,7 +69,7 @@ def check_layer_output(output: Tensor, sample_count: int) -> None:
 
 def broadcast_mask(mask: Any, x: Tensor) -> Tensor:
     """Return `mask` as booleans of the shape of `x`, on its device."""
-    mask = torch.as_tensor(mask).to(x.device, torch.bool, copy=True)
+    mask = move_tensors(torch.as_tensor(mask).bool(), x.device, copy=True)
     try:
         return torch.broadcast_to(mask, x.shape)
     except RuntimeError:

@@ -147,12 +147,10 @@ class AttackRunner:
                 )
                 batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
                 batch.threat = threat.scale_eps(batch.ramp)
-                plan, record = (
-                    self._plan_unscored_call(attack, batch, config, options, lockstep),
-                    None,
-                )
-                result = None
+                plan = self._plan_unscored_call(attack, batch, config, options, lockstep)
+                result = record = None
                 if plan and options.replay and self._validated and not lockstep:
+                    # A replay freezes the model itself, so that its graph has that work too.
                     result = self._replay(batch, plan, scope, threat, options.replay == "compile")
                 with scope:
                     if plan:

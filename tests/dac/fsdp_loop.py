@@ -56,18 +56,18 @@ def build_pgd(model, **options):
 
 
 batches = y.argsort(stable=True)[:16].split(4)
-for build_attack in (
-    build_pgd,
-    lambda model: build_pgd(model, layer=model[1]),
-    lambda model: build_pgd(model, micro_batch_size=3),
-    lambda model: torchattacks.NIFGSM(model, steps=4),
+paper_mode = {"duration": 2, "criterion": score_by_label}  # scored steps, then unscored ones
+for build_attack, options in (
+    (build_pgd, {}),
+    (build_pgd, paper_mode),
+    (lambda model: build_pgd(model, layer=model[1]), paper_mode),
+    (lambda model: build_pgd(model, micro_batch_size=3), paper_mode),
+    (lambda model: torchattacks.NIFGSM(model, steps=4), paper_mode),
 ):
     sharded, plain = copy.deepcopy(initial), copy.deepcopy(initial)
     shard_model(sharded, sharded[1])
-    # Two scored steps, then two unscored ones.
-    options = {"duration": 2, "criterion": score_by_label, "synchronize": False}
-    train_model(plain, dac.Curriculum(build_attack(plain), **options), batches)
-    curriculum = dac.Curriculum(build_attack(sharded), **options | {"synchronize": True})
+    train_model(plain, dac.Curriculum(build_attack(plain), **options, synchronize=False), batches)
+    curriculum = dac.Curriculum(build_attack(sharded), **options)
     train_model(sharded, curriculum, batches[2 * rank : 2 * rank + 2])
     assert_equal_weights(sharded, plain)
 
