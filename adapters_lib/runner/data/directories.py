@@ -95,11 +95,8 @@ def _add_directories(rows: list[Entry], listed: list[Entry], prefers_tables: boo
         or (prefers_tables and len(shared) >= len(listed))
     ):
         return rows
-    names, assigned = dict(pairs), {row.path for row in rows if row.split}
-    return [
-        *(entry._replace(split=None) if entry.path in assigned else entry for entry in listed),
-        *(row._replace(label=names.get(row.label, row.label)) for row in rows),
-    ]
+    names = dict(pairs)
+    return [*listed, *(row._replace(label=names.get(row.label, row.label)) for row in rows)]
 
 
 def _list_class_directories(root: Path) -> tuple[list[Entry], list[str]]:

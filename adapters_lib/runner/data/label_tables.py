@@ -42,16 +42,19 @@ def read_tables(
 ) -> tuple[list[Entry], list[str]]:
     """Return the rows of `tables`, and a description of how each table was read."""
     entries: list[Entry] = []
-    readings = []
-    for table in tables:
+    readings, unused_headings = [], set[str]()
+    # Last, because a test table often has the other columns of a training table, and no labels.
+    for table in sorted(tables, key=lambda table: discovery.infer_split(table.stem) == "test"):
         try:
-            rows, reading = _read_table(table, index, options)
+            rows, reading = _read_table(table, index, options, unused_headings)
         except NotLabelTableError as error:
             # Such as a list of class names. A split's table must not be lost, though.
             if discovery.infer_split(table.stem) == "train" or table.stem == "metadata":
                 raise
-            rows, reading = [], f"{table} is not used. {error}"
-        has_no_split = len(tables) > 1 and any(row.label and not row.split for row in rows)
+            rows, reading = [], str(error)
+        has_no_split = len(tables) > 1 and any(
+            row.label and not (row.split or index.get_split(row.path)) for row in rows
+        )
         if has_no_split and _HELD_OUT_NAME.fullmatch(table.stem):
             raise DataError(
                 f"the name of {table} does not show its split. Rename it train, val or test, or "
@@ -66,18 +69,22 @@ def read_tables(
 
 def merge_entries(index: ImageIndex, entries: Sequence[Entry], readings: list[str]) -> SourceData:
     """Join what `entries` say of each image. One table may give its label, another its split."""
-    # Competitions hide the labels of their test images as -1.
-    is_class = any(entry.label == "-1" and entry.split != "test" for entry in entries)
-    labelled = _index_labels([e for e in entries if e.label and (is_class or e.label != "-1")])
-    splits: dict[Path, set[str]] = defaultdict(set)
+    stated: dict[Path, set[str | None]] = defaultdict(set)
     for entry in entries:
-        splits[entry.path] |= {entry.split} if entry.split else set()
-    unassigned = [entry for path, entry in labelled.items() if not splits[path]]
-    # A class directory, such as train_station, has one label.
+        stated[entry.path] |= {entry.split} if entry.location and entry.split else set()
+    # A table's split overrides the directory's. A class directory, such as test_tube, is no split.
+    splits = {
+        e.path: stated[e.path] or {index.get_split(e.path) if e.location else e.split}
+        for e in reversed(entries)
+    }
+    # Competitions hide the labels of their test images as -1.
+    is_class = any(entry.label == "-1" and "test" not in splits[entry.path] for entry in entries)
+    labelled = _index_labels([e for e in entries if e.label and (is_class or e.label != "-1")])
+    unassigned = [path for path in labelled if None in splits[path]]
     if unassigned and len({e.label for p, e in labelled.items() if "train" in splits[p]}) > 1:
         raise DataError(
-            f"{unassigned[0].path} is in no split, and other images are in train. Name its table "
-            "or directory train, val or test, or add a column for --split-column"
+            f"{unassigned[0]} is in no split, and other images are in train. Name its table or "
+            "directory train, val or test, or add a column for --split-column"
         )
     if not labelled:
         raise DataError("its table has no column of labels. Add one, or pass --label-column")
@@ -88,11 +95,14 @@ def merge_entries(index: ImageIndex, entries: Sequence[Entry], readings: list[st
         )
     # In the order of the files, so that sorting a table does not change a split or a fingerprint.
     paths = filter(labelled.__contains__, index.paths)
-    rows = [labelled[path]._replace(split=s) for path in paths for s in splits[path] or ["train"]]
+    rows = [labelled[path]._replace(split=s) for path in paths for s in splits[path]]
     return SourceData.from_entries(rows, readings=readings)
 
 
-def _read_table(table: Path, index: ImageIndex, options: TableOptions) -> tuple[list[Entry], str]:
+def _read_table(
+    table: Path, index: ImageIndex, options: TableOptions, unused_headings: set[str]
+) -> tuple[list[Entry], str]:
+    """`unused_headings` collects the columns that are not labels in the tables read so far."""
     table_split = discovery.infer_split(table.stem) or index.get_split(table)
     try:
         lines, columns = _split_columns(read_rows(table, index.find), index)
@@ -106,6 +116,9 @@ def _read_table(table: Path, index: ImageIndex, options: TableOptions) -> tuple[
             f"No column of {table} names an image under {index.root}. Give it a column of file "
             "names and a column of labels"
         )
+    if table_split == "test" and label and label.heading in unused_headings:
+        label = None
+    unused_headings |= {c.heading for c in columns if label and c.heading and c != label}
     entries = []
     for row, (line, cell) in enumerate(zip(lines, image.cells, strict=True)):
         location = f"{table}, line {line}"
@@ -120,8 +133,8 @@ def _read_table(table: Path, index: ImageIndex, options: TableOptions) -> tuple[
                 if paths
                 else f"{location}: no image under {index.root} is {cell!r}. Fix or remove the row"
             )
-        row_split, text = row_split or index.get_split(paths[0]), label.cells[row] if label else ""
-        if (is_missing := _MISSING_LABEL.fullmatch(text)) and label and row_split != "test":
+        is_missing = _MISSING_LABEL.fullmatch(text := label.cells[row] if label else "")
+        if is_missing and label and (row_split or index.get_split(paths[0])) != "test":
             raise DataError(
                 f"{location}: {cell!r} has no label, only {text!r}. Add one, or remove the row; if "
                 "that is a class, rename it"

@@ -1,5 +1,6 @@
 """Loading a `--data` source as validated, disjoint splits."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -168,17 +169,20 @@ def load_unlabelled(
     sources: Sequence[Path], white_levels: WhiteLevels = frozendict(), draft_size: int | None = None
 ) -> Split:
     """Load image files, searching directories recursively, as `ImageFiles`. All labels are zero."""
-    paths = []
-    for source in (source.expanduser() for source in sources):
-        if not source.exists():
-            raise DataError(f"There is no file or directory {source}.")
-        if not (images := find_images(source) if source.is_dir() else [source]):
-            raise DataError(f"{source} has no images. Pass JPEG, PNG or similar files.")
-        paths += images
+    paths = [*list_images(source) for source in sources]
     set_white_levels([files := ImageFiles(paths, draft_size=draft_size)], white_levels)
     return replace(
         Split.from_images(files, [0] * len(paths)), groups=group_copies(files.fingerprints)
     )
+
+
+def list_images(source: str | os.PathLike[str]) -> list[Path]:
+    """Return the file `source`, or the images at any depth in that directory."""
+    if not (path := Path(source).expanduser()).exists():
+        raise DataError(f"There is no file or directory {path}.")
+    if not (paths := find_images(path) if path.is_dir() else [path]):
+        raise DataError(f"{path} has no images. Pass JPEG, PNG or similar files.")
+    return paths
 
 
 def exclude_seen_images(split: Split, run: Run, uses: Sequence[str]) -> Split:

@@ -5,8 +5,6 @@ flip changes half of the samples and can merge two classes, so it requires evide
 Each operation of TrivialAugment changes one sample in 14, so it is on unless it is shown unsafe.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -27,20 +25,6 @@ _MIN_RETAINED_FRACTION = 0.4  # of it, under TrivialAugment, plus one class's pa
 _MAX_COLOUR_FRACTION = 0.8  # of it, that colour histograms alone may give
 # In standard errors.
 _MIN_SEPARATION, _MIN_MIRROR_EVIDENCE, _MAX_ASYMMETRY, _MAX_PAIR_LOSS = 2.5, 1.5, 4.0, 4.5
-
-
-class _Distances(NamedTuple):
-    """Unbiased squared distances between class means, and their standard errors. Both are C x C."""
-
-    values: Tensor
-    errors: Tensor
-
-    @property
-    def z_score(self) -> float:
-        """The significance of their mean."""
-        count = len(self.values)
-        mean = self.values.sum() / count / (count - 1)
-        return float(mean / self.errors.mean() * (count - 1) ** 0.5)
 
 
 def is_flip_safe(split: Split) -> bool:
@@ -67,15 +51,15 @@ def is_trivial_augment_safe(split: Split) -> bool:
     features = _extract_features(x)
     if _depends_on_direction(features, _extract_features(x.flip(3)), y):
         return False
-    before = _measure(_whiten(features, len(x)), y)
+    before, errors = _measure(_whiten(features), y)
     histograms = x.flatten(2).quantile(torch.tensor(_QUANTILES), 2).transpose(0, 1).flatten(1)
-    by_colour = _measure(_whiten(histograms, len(x)), y)
-    if by_colour.values.sum() > _MAX_COLOUR_FRACTION * before.values.sum():
+    if _measure(_whiten(histograms), y)[0].sum() > _MAX_COLOUR_FRACTION * before.sum():
         return False
-    min_total = (_MIN_RETAINED_FRACTION + 1 / class_count) * before.values.sum()
+    min_total = (_MIN_RETAINED_FRACTION + 1 / class_count) * before.sum()
     for extract_invariant in (_extract_without_colour, _extract_without_rotation):
-        after = _measure(_whiten(extract_invariant(x), len(x)), y)
-        if after.values.sum() < min_total or _merges_pair(before, after):
+        after = _measure(_whiten(extract_invariant(x)), y)[0]
+        pair_losses = (before / 3 - after.clamp(min=0)) / errors  # below a third of the distance
+        if after.sum() < min_total or pair_losses.max() > _MAX_PAIR_LOSS:
             return False
     return True
 
@@ -96,11 +80,16 @@ def _depends_on_direction(features: Tensor, mirrored: Tensor, y: Tensor) -> bool
     """Whether much of what separates the classes is their direction, or nothing else is evident."""
     original, flipped = _whiten(torch.cat([features, mirrored]), len(y)).chunk(2)
     symmetric, antisymmetric = (_measure(original + sign * flipped, y) for sign in (1, -1))
-    total = symmetric.values.sum() + antisymmetric.values.sum()
-    return _measure(_whiten(features + mirrored, len(y)), y).z_score < _MIN_SEPARATION or (
-        antisymmetric.z_score > _MIN_MIRROR_EVIDENCE
-        and bool(antisymmetric.values.sum() > _MAX_MIRROR_FRACTION * total)
+    total = symmetric[0].sum() + antisymmetric[0].sum()
+    return _compute_z_score(*_measure(_whiten(features + mirrored), y)) < _MIN_SEPARATION or (
+        _compute_z_score(*antisymmetric) > _MIN_MIRROR_EVIDENCE
+        and bool(antisymmetric[0].sum() > _MAX_MIRROR_FRACTION * total)
     )
+
+
+def _compute_z_score(distances: Tensor, errors: Tensor) -> float:
+    """Return the significance of the mean distance between classes."""
+    return float(distances.sum() / len(distances) / (len(distances) - 1) ** 0.5 / errors.mean())
 
 
 def _load_images(sample: Split) -> tuple[Tensor, Tensor]:
@@ -151,26 +140,21 @@ def _extract_without_rotation(x: Tensor) -> Tensor:
     return torch.stack([_extract_features(x.rot90(turns, (2, 3))) for turns in range(4)]).sum(0)
 
 
-def _whiten(features: Tensor, image_count: int) -> Tensor:
+def _whiten(features: Tensor, image_count: int = 0) -> Tensor:
     """Return the leading principal components, at unit variance. Labels play no part."""
     features = (features - features.mean(0)) / (features.std(0) + 1e-3)
     variances, directions = torch.linalg.eigh(features.T.cov().double())
-    count = min(_MAX_COMPONENTS, max(4, image_count // 4))
+    count = min(_MAX_COMPONENTS, max(4, (image_count or len(features)) // 4))
     whitened: Tensor = features.double() @ (directions / (variances + 1e-3).sqrt())[:, -count:]
     return whitened
 
 
-def _measure(features: Tensor, y: Tensor) -> _Distances:
+def _measure(features: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return unbiased squared distances between class means, and their standard errors: C x C."""
     membership = functional.one_hot(y).T.double()
     counts = membership.sum(1)
     means = membership @ features / counts[:, None]
     variances = membership @ (features - means[y]).square().sum(1) / (counts - 1) / counts
     bias = variances[:, None] + variances
     values = (torch.cdist(means, means).square() - bias).fill_diagonal_(0)
-    return _Distances(values, bias * (2 / features.shape[1]) ** 0.5 + 1e-9)
-
-
-def _merges_pair(before: _Distances, after: _Distances) -> bool:
-    """Whether any pair of classes ends significantly below a third of its distance."""
-    losses = (before.values / 3 - after.values.clamp(min=0)) / before.errors
-    return bool(losses.max() > _MAX_PAIR_LOSS)
+    return values, bias * (2 / features.shape[1]) ** 0.5 + 1e-9

@@ -17,7 +17,10 @@ from adapters_lib.runner.options import TableOptions
 IMAGE_HEADING = r"((image|img|photo)(file)?|file|path)(name|path|id)?s?"
 LABEL_HEADING = r"(label|class|category|target|species|breed)(s|name|id|index|idx)?"
 _ROW_NUMBER_HEADING = r"|unnamed:0|index|idx|row|no\.?|#"
-_SPLIT_HEADING = r"(data)?(split|set|subset|partition|usage)"
+_SPLIT_HEADING = (
+    r"(data)?(split|set|subset|partition|usage)(name|type|id)?"
+    r"|train.*(test|val).*|(test|val).*train.*"
+)
 _SPLIT_NAME = r"(train|test|val|valid)(ing|ation)?(set|data|image)?"
 _BOOLEANS = frozendict(
     {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
@@ -61,11 +64,11 @@ def select_columns(
         others = [column for column in others if column.heading not in label.cells]
     splits = {c.number: s for c in others if c != label and (s := _read_splits(c, bool(label)))}
     split = split or _select_one("split", splits.values())
-    if not label and not options.label_column:  # measurements and row numbers are not classes
-        others = [c for c in others if c.number not in splits and _can_be_labels(c.cells)]
-        label = _select_one(
-            "label", [c for c in others if len({*c.cells}) < len(c.cells)] or others
-        )
+    # Measurements and row numbers are not classes.
+    others = [c for c in others if c.number not in splits and _can_be_labels(c.cells)]
+    others = [column for column in others if len({*column.cells}) < len(column.cells)] or others
+    if not (label or options.label_column or (table_split == "test" and len(others) > 1)):
+        label = _select_one("label", others)
     return image, label, split and (_read_splits(split) or split)
 
 

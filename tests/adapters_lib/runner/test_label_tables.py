@@ -117,6 +117,7 @@ def test_kaggle_test_images_without_labels_are_unused(tmp_path):
         ("id,sex,dx\n2,f,a\n3,f,b\n4,m,b", "'sex'.*'dx'.* Pass --label-column"),
         ("id,label,score\n2,,11\n3,,12", "line 2: '2' has no label"),
         ("id,score\n2,0.5\n3,0.5", "has no column of labels"),
+        ("id,label,Train/Test\n2,a,te", "'te' in column 3 .* is not train, val or test"),
         ("id,label,split\n2,a,holdout", "'holdout' in column 3 .* is not train, val or test"),
     ],
 )
@@ -236,6 +237,22 @@ def test_imagenet_layout_takes_validation_labels_from_a_table(tmp_path, row):
         dataset = data.load_dataset(save_files(tmp_path, images, tables))
     assert [*get_labels(dataset, dataset.train).values()] == sorted(labels)
     assert get_labels(dataset, dataset.test) == {f"v{i}": y for i, y in enumerate(labels)}
+
+
+def test_columns_of_an_unlabelled_test_table_are_not_labels(tmp_path):
+    tables = {
+        "train.csv": format_rows("file,site,target", "{id}.png,cat,{label}", range(4, 12)),
+        "test.csv": format_rows("file,site", "{id}.png,cat", range(4)),
+    }
+    with pytest.warns(UserWarning, match="4 images have no label"):
+        dataset = load_numbered(tmp_path, tables)
+    assert get_labels(dataset, dataset.train, dataset.test) == dict([*EXPECTED.items()][4:])
+
+
+def test_class_directory_is_not_a_split(tmp_path):
+    images = [f"{name}/{name}{n}.png" for name in ("test_tube", "train", "zoo") for n in (1, 2)]
+    dataset = data.load_dataset(save_files(tmp_path, images, {"a.csv": "\n".join(images)}))
+    assert (len(dataset.train), len(dataset.test)) == (3, 3)
 
 
 def test_repeated_file_names_are_found_directly(tmp_path):
