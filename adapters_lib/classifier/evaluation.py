@@ -18,11 +18,11 @@ def prepare_model(
     options: EvaluateOptions, passed_model: Any, context: hardware.ExecutionContext
 ) -> tuple[ImageClassifier, data.Split, dict[str, Any]]:
     """Return the model, its test images, and the entries that name both in the result."""
-    if passed_model is None or options.data is None:
+    if passed_model is None or (data_source := options.data) is None:
         raise ValueError("Pass a run directory, or --model and --data.")
     if options.save or options.prompt:
         raise ValueError("--save and --prompt require a run directory.")
-    source, content = models.find_source(passed_model), data.read_source(options.data, options)
+    source, content = models.find_source(passed_model), data.read_source(data_source, options)
     classes = content.classes
     checkpoint = Checkpoint(options.weights) if options.weights else None
     options, notes = (
@@ -44,14 +44,14 @@ def prepare_model(
             "differently. Pass the name of each output, in order, as --class-names."
         )
     names = names or classes
-    split = data.load_with_classes(options.data, _list_aliases(names), options)
+    split = data.load_with_classes(data_source, _list_aliases(names), options)
     model_input = wrapping.resolve_input(source, network, options, split)
     remedy = "Pass the name of each output, in order, as --class-names"
     model = ImageClassifier.from_source(source, network, model_input, names, remedy)
     if checkpoint:
         training.print_status(wrapping.load_checkpoint(source, model, checkpoint, options), context)
     training.print_status(f"Evaluating {source.name} on {model.describe_preprocessing()}.", context)
-    return model, split, {"data": data.resolve_source(options.data), "model": source.name}
+    return model, split, {"data": data.resolve_source(data_source), "model": source.name}
 
 
 def _list_aliases(names: list[str]) -> list[list[str]]:

@@ -15,7 +15,6 @@ from torch import Tensor
 from adapters_lib.operations.loading import load_model
 from adapters_lib.registry import RECIPES
 from adapters_lib.runner import data, hardware
-from adapters_lib.runner.data.discovery import find_images
 from adapters_lib.runner.data.image_files import map_in_threads
 from adapters_lib.runner.hardware.precision import should_use_bf16
 from adapters_lib.runner.options import LoadOptions, PredictOptions
@@ -97,11 +96,7 @@ def _iter_images(images: Any) -> Iterator[Any]:
     if isinstance(images, np.ndarray | Tensor):
         yield from images if images.ndim == 4 else [images]
     elif isinstance(images, str | os.PathLike):
-        if not (path := Path(images).expanduser()).exists():
-            raise data.DataError(f"There is no file or directory {path}.")
-        if not (paths := find_images(path) if path.is_dir() else [path]):
-            raise data.DataError(f"{path} has no images. Pass JPEG, PNG or similar files.")
-        yield from paths
+        yield from data.list_images(images)
     elif hasattr(images, "read") or isinstance(images, bytes | bytearray | memoryview):
         yield images
     elif isinstance(images, Iterable):

@@ -14,13 +14,13 @@ import torch
 from torch.nn import functional
 lazy from scipy import sparse, spatial
 
-_HASH_LENGTH = 16
+HASH_LENGTH = 16
 _RECORD = np.dtype([("side", ">u2"), ("grey", "u1", 8 * 8), ("colour", "u1", 2 * 2 * 3)])
 _NEIGHBOUR_COUNT, _MAX_NEIGHBOUR_RATIO = 16, 0.3
 
 
 def compute_hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:_HASH_LENGTH]
+    return hashlib.sha256(content).hexdigest()[:HASH_LENGTH]
 
 
 def compute_fingerprints(pixels: Any) -> list[str]:
@@ -41,12 +41,12 @@ def compute_fingerprints(pixels: Any) -> list[str]:
 def group_copies(fingerprints: Sequence[str]) -> torch.Tensor:
     """Return an integer for each fingerprint, which is equal for copies of one image."""
     # Sorting puts a hash with a thumbnail after the same hash without one.
-    records = {text[:_HASH_LENGTH]: text[_HASH_LENGTH:] for text in sorted(fingerprints)}
+    records = {text[:HASH_LENGTH]: text[HASH_LENGTH:] for text in sorted(fingerprints)}
     content = b"".join(base64.b64decode(r).ljust(_RECORD.itemsize, b"\0") for r in records.values())
     pairs = _find_close_pairs(np.frombuffer(content, _RECORD))
     graph = sparse.coo_array((np.ones(len(pairs[0])), pairs), shape=(len(records),) * 2)
     groups = dict(zip(records, sparse.csgraph.connected_components(graph)[1].tolist(), strict=True))
-    return torch.tensor([groups[text[:_HASH_LENGTH]] for text in fingerprints])
+    return torch.tensor([groups[text[:HASH_LENGTH]] for text in fingerprints])
 
 
 def _find_close_pairs(records: Any) -> tuple[Any, Any]:

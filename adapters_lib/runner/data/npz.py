@@ -25,7 +25,7 @@ _ARRAY_KEYS = [
 
 def read_npz(path: Path) -> SourceData:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             names = {name.lower(): name for name in archive}
             keys = {split: (x, y) for split, x, y in _ARRAY_KEYS if x in names}
             arrays = {s: (archive[names[x]], archive[names[y]]) for s, (x, y) in keys.items()}

@@ -14,7 +14,7 @@ from adapters_lib.runner.data import directories, label_tables, npz
 from adapters_lib.runner.data.class_names import find_outputs, format_names, normalize_name
 from adapters_lib.runner.data.decoding import WhiteLevels
 from adapters_lib.runner.data.discovery import SPLIT_ALIASES, find_images, list_subdirectories
-from adapters_lib.runner.data.fingerprints import group_copies
+from adapters_lib.runner.data.fingerprints import HASH_LENGTH, group_copies
 from adapters_lib.runner.data.image_files import DataError, ImageFiles, set_white_levels
 from adapters_lib.runner.data.image_index import ImageIndex
 from adapters_lib.runner.data.named_datasets import DATASET_LOADERS
@@ -189,6 +189,18 @@ def exclude_seen_images(split: Split, run: Run, uses: Sequence[str]) -> Split:
     """Return `split` without copies of the images that `run.images` lists under any of `uses`."""
     images = run.images
     seen = [*images.get(use, ()) for use in uses]
+    # Earlier formats store no thumbnails, so take them from the run's data if that is still there.
+    if HASH_LENGTH in map(len, seen) and (path := Path(run.manifest.config["data"])).exists():
+        with suppress(DataError), warnings.catch_warnings(action="ignore"):
+            thumbnails = {
+                key[:HASH_LENGTH]: pair[0][HASH_LENGTH:]
+                for part in read_source(path).splits.values()
+                for pair in zip(
+                    part.compute_digests(), part.compute_format_1_digests(), strict=True
+                )
+                for key in pair
+            }
+            seen = [entry + thumbnails.get(entry, "") for entry in seen]
     groups = group_copies([*split.compute_digests(), *split.compute_format_1_digests(), *seen])
     own, format_1, used = groups.split([len(split), len(split), len(seen)])
     mask = torch.isin(own, torch.cat([used, own[torch.isin(format_1, used)]]))

@@ -79,12 +79,17 @@ def test_evaluation_excludes_copies_of_the_images_of_a_run(tmp_path, classifier_
     assert result["samples"] == 4
 
 
-@pytest.mark.parametrize("name", ["clip-1", "clip-2"])
-def test_hashes_of_earlier_runs_exclude_exact_copies(image_directory, name):
+@pytest.mark.parametrize(("name", "count"), [("clip-1", 4), ("clip-2", 4), ("classifier-2", 11)])
+def test_earlier_runs_exclude_copies(image_directory, tmp_path, name, count):
+    """Each run has `count` of the blue images. Re-encoded copies need its data too."""
     run = adapters_lib.Run.open(Path(__file__).parents[1] / "formats" / name)
-    split = data.load_unlabelled([image_directory / "train/blue"])  # the runs have four of these
-    with pytest.warns(UserWarning, match="^4 images are excluded"):
-        assert len(data.exclude_seen_images(split, run, ["trained"])) == 8
+    for path in (originals := image_directory / "train/blue").iterdir():
+        Image.open(path).save(tmp_path / f"{path.stem}.jpg", quality=90)
+    for source, run_data in (originals, tmp_path / "missing"), (tmp_path, image_directory):
+        run.manifest.config["data"] = str(run_data)
+        with pytest.warns(UserWarning, match=f"^{count} images are excluded"):
+            split = data.exclude_seen_images(data.load_unlabelled([source]), run, ["trained"])
+        assert len(split) == 12 - count
 
 
 def test_handwritten_digits_have_no_copies():
