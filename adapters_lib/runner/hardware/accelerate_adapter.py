@@ -1,6 +1,7 @@
 """The process group and the experiment trackers. The only module that imports Accelerate."""
 
 import atexit
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -21,6 +22,7 @@ def init_process_group(use_cpu: bool) -> Any:
     # Processes synchronise only at the end of an evaluation, which they can reach hours apart.
     state = PartialState(cpu=use_cpu, timeout=timedelta(days=1))
     atexit.register(state.destroy_process_group)
+    atexit.register(gc.collect)  # runs first: a DDP wrapper in a reference cycle holds the group
     return state
 
 
