@@ -112,7 +112,8 @@ class ClassifierMethod(training.Method):
 
 
 def build_method(model: ImageClassifier, config: ClassifierConfig) -> ClassifierMethod:
-    options = config.model_dump(include={"method", "eps", "steps", "attack", "attack_steps"})
+    names = {"method", "eps", "steps", "attack", "attack_steps", "replay"}
+    options = config.model_dump(include=names)
     return ClassifierMethod(model, training.build_curriculum(model, **options), config=config)
 
 

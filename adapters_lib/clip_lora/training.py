@@ -134,7 +134,7 @@ class ClipMethod(training.Method):
 
 
 def build_method(model: ClipClassifier, config: ClipConfig, batch_size: int) -> ClipMethod:
-    names = {"method", "eps", "steps", "attack", "attack_steps", "eps_ramp", "overshoot"}
+    names = {"method", "eps", "steps", "attack", "attack_steps", "eps_ramp", "overshoot", "replay"}
     c_max = config.c_max * batch_size if config.rule == "paper" else None
     attack = training.build_curriculum(model, c_max=c_max, **config.model_dump(include=names))
     return ClipMethod(model, attack, config=config)

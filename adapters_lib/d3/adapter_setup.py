@@ -77,6 +77,7 @@ def build_method(
         steps,
         attack_steps=config.attack_steps,
         eps_ramp=config.eps_ramp,
+        replay=config.replay,
         task=dac.tasks.Classification(),
         loss=build_attack_loss(name, config),
     )

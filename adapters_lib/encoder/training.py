@@ -67,7 +67,7 @@ def train_encoder(options: EncoderConfig) -> storage.Run:
     settings = config.model_dump(include={"method", "eps", "steps", "attack_steps"})
     method = FareMethod(
         encoder,
-        training.build_curriculum(encoder, task=task, **settings),
+        training.build_curriculum(encoder, task=task, replay=config.replay, **settings),
         original=original,
         task=task,
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torchattacks
@@ -29,9 +28,9 @@ class AcceleratorSpeed(Benchmark):
     """Each is a timm name, a batch size and an image size."""
     attack_steps: tuple[int, ...] = (1, 10)
     calls: int = 16
-    """Consecutive calls in each timing: one scoring interval."""
-    compile: bool = False
-    """dac attacks a torch.compile wrapper of the model, which replays CUDA graphs."""
+    """Consecutive calls in each timing: one interval between measurements of eps."""
+    replay: bool = True
+    """dac's attacks replay CUDA graphs."""
 
     def run(self) -> Table:
         rows = [row for setting in self.models for row in self._measure_model(*setting)]
@@ -39,7 +38,7 @@ class AcceleratorSpeed(Benchmark):
         caption = (
             f"Milliseconds per call; random weights; {self.context}. Training is PGD-10 against "
             "the default rule held to one step, as where one step suffices."
-        ) + " Only dac's attacks use the compiled model." * self.compile
+        ) + " dac's attacks are replayed." * self.replay
         return Table(headings, rows, caption)
 
     def _measure_model(self, name: str, batch_size: int, image_size: int) -> list[list[str]]:
@@ -48,7 +47,7 @@ class AcceleratorSpeed(Benchmark):
         x = torch.rand(batch_size, 3, image_size, image_size, device=device)
         y = torch.randint(_CLASS_COUNT, (batch_size,), device=device)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-        target: Any = torch.compile(model, mode="reduce-overhead") if self.compile else model
+        build_pgd = partial(dac.PGD, model, _EPS, replay=self.replay)
 
         def run_attack(attack: Attack) -> torch.Tensor:
             with self.context.autocast():
@@ -66,10 +65,10 @@ class AcceleratorSpeed(Benchmark):
 
         rows = []
         for steps in self.attack_steps:
-            attacks = torchattacks.PGD(model, _EPS, steps=steps), dac.PGD(target, _EPS, steps=steps)
+            attacks = torchattacks.PGD(model, _EPS, steps=steps), build_pgd(steps=steps)
             rows.append([name, f"PGD-{steps}", *self._compare(run_attack, *attacks)])
-        # Random labels say nothing about how many steps suffice, so any score is accepted.
-        curriculum = dac.Curriculum(dac.PGD(target, _EPS), schedule=dac.schedules.constant(2))
+        # Random labels say nothing about how many steps suffice, so the count is fixed.
+        curriculum = dac.Curriculum(build_pgd(steps=1))
         cells = self._compare(run_training_step, torchattacks.PGD(model, _EPS), curriculum)
         return [*rows, [name, "Training step", *cells]]
 
