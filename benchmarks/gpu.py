@@ -55,7 +55,7 @@ class GpuSuite(Options):
         jobs = {
             "steps": ["benchmarks", "steps"],
             "attacks": ["benchmarks", "accelerator"],
-            **build_training("cifar10", f"train {network} --suite pgd20", self.cifar10),
+            **build_training("cifar10", f"train {network} --replay --suite pgd20", self.cifar10),
             "autoattack": ["adapters_lib", "evaluate", str(self.out / "cifar10")],
             "tests": [
                 "pytest",
