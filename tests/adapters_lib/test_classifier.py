@@ -291,5 +291,5 @@ def test_invalid_options_are_refused_before_writing(options, tmp_path, changes, 
 def test_report_has_baseline_classes_curve_and_a_legend_on_each_chart(run, tmp_path):
     page = adapters_lib.report(run, tmp_path / "page.html").read_text(encoding="utf-8")
     assert all(part in page for part in ("before training", "<td>green<td>4", "against eps"))
-    assert page.count("image/svg") == page.count('class="legend"><span>') == 6
+    assert page.count("image/svg") == page.count('class="legend"><span>') == 7
     assert run.metrics["curve"]["accuracy"][0] == run.metrics["evaluation"]["clean_accuracy"]

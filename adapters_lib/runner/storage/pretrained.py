@@ -40,7 +40,7 @@ def translate_load_errors(weights: str, expected_content: str) -> Iterator[None]
     except Exception as error:  # torch, safetensors and the hub each raise their own types
         reason = summarize_error(error)
         if isinstance(error, UnpicklingError):  # whose message suggests an unsafe load
-            reason = "it holds more than tensors and plain data, and dac never executes code"
+            reason = "it is not a file of tensors and plain data, and dac never executes code"
         remedy = (
             f"Pass {expected_content}"
             if Path(weights).exists()

@@ -191,7 +191,7 @@ def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_pa
     [
         ({"calibration_share": 0.1}, "too few to calibrate"),
         ({"weights": "resnet50"}, "one of timm's"),
-        ({"weights": __file__}, "Pass a ResNet-18 state dict"),
+        ({"weights": __file__}, "Pass a state dict"),
         ({"suspicious": 0.95}, "Swap them"),
     ],
 )
