@@ -33,4 +33,4 @@ def compute_architecture_fingerprint(model: nn.Module, image_size: int) -> str:
     with torch.no_grad(), dac.frozen(model), dac.fork_rng(images.device, seed=0):
         with _CallRecorder() as recorder:
             model(images)
-        return recorder.digest.hexdigest()
+        return str(recorder.digest.hexdigest())

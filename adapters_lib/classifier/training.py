@@ -122,7 +122,7 @@ def build_training_config(
 ) -> training.TrainingConfig:
     if (config.shift or 0) >= transform.size:
         raise ValueError(f"--shift must be less than the image size, {transform.size}.")
-    flags = {"flip": bool(config.flip), "augment": bool(config.augment)}
+    flags: dict[str, Any] = {"flip": bool(config.flip), "augment": bool(config.augment)}
     transform = replace(transform, **config.model_dump(include={"crop", "shift"}) | flags)
     return training.TrainingConfig.from_options(
         config, schedule="cosine", warm_up=_WARM_UP, transform=transform

@@ -33,13 +33,7 @@ def train_clip(options: ClipConfig) -> storage.Run:
     )
     config = session.resolve_augmentation()
 
-    extra_split = config.extra_data and data.exclude_copies(
-        data.load_unlabelled([config.extra_data]),
-        [dataset.val, dataset.test],
-        "they are test or validation images",
-    )
-    if extra_split and len(extra_split) < config.batch_size:
-        raise ValueError(f"--extra-data has fewer images than --batch-size, {config.batch_size}.")
+    extra_split = _load_extra_split(config, dataset)
 
     pretrained = load_pretrained(config, is_stored=bool(session.stored_config))
     weights_fingerprint = storage.compute_weights_fingerprint(pretrained.clip)
@@ -131,6 +125,16 @@ class ClipMethod(training.Method):
         logits = model.compute_logits(features)
         loss = dac.objectives.cosine_consistency(logits, batch.y, anchors, features, beta=beta)
         return loss, training.compute_metrics(logits, batch.y)
+
+
+def _load_extra_split(config: ClipConfig, dataset: data.Dataset) -> data.Split | None:
+    if not config.extra_data:
+        return None
+    split, reason = data.load_unlabelled([config.extra_data]), "they are test or validation images"
+    split = data.exclude_copies(split, [dataset.val, dataset.test], reason)
+    if len(split) < config.batch_size:
+        raise ValueError(f"--extra-data has fewer images than --batch-size, {config.batch_size}.")
+    return split
 
 
 def build_method(model: ClipClassifier, config: ClipConfig, batch_size: int) -> ClipMethod:

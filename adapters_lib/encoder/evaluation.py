@@ -63,7 +63,8 @@ class Comparison(nn.Module):
         gallery, queries = build_retrieval(self.original, plain_loader, _GALLERY_SIZE)
         head, results = self.build_head(plain_loader) if self.class_names else None, []
         for encoder, own_loader in (self.trained, loader), (self.original, plain_loader):
-            result = evaluate_head(encoder, gallery, queries, *settings) | {"per_class": {}}
+            result = evaluate_head(encoder, gallery, queries, *settings)
+            result["per_class"] = {}  # each image is a class of its own
             embedding = {
                 f"{kind}_recall": result[f"{kind}_accuracy"] for kind in ("clean", "robust")
             }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import loralib
 import torch
@@ -35,7 +36,8 @@ class LoRA(loralib.Linear):  # type: ignore[misc]
         super().__init__(
             columns, rows, rank, alpha * math.sqrt(rank), merge_weights=False, device="meta"
         )
-        self.weight = self.bias = None
+        self.weight: Any = None
+        self.bias: Any = None
         self.selected, self.lora_dropout = tuple(selected), nn.Dropout(dropout)
         self.lora_A = nn.Parameter(weight.new_empty(count * rank, columns))
         self.lora_B = nn.Parameter(weight.new_zeros(count * rows, rank))

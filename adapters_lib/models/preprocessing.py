@@ -91,7 +91,7 @@ class LibraryTransform:
         self.input_format = InputFormat(height, channels, mean, std, order)
         self._check_probes()
         square = _create_noise(height, height)
-        self.keeps_size = np.array_equal(self(square)[0].permute(1, 2, 0), square)
+        self.keeps_size = np.array_equal(self(square)[0].permute(1, 2, 0), np.asarray(square))
 
     def __call__(self, image: Image.Image) -> Tensor:
         """Return 1 x 3 x size x size RGB pixels, as uint8."""

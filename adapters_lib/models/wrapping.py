@@ -52,7 +52,7 @@ def resolve_input(
             options = options.model_copy(update={"resize": "square"})  # no margin to crop away
     mean, std = options.mean or (0.0,), options.std or (1.0,)
     if (config := source.read_preprocessing(network, options)) is None:
-        if not (size := size or (split and _infer_image_size(split))):
+        if not (size := size or (_infer_image_size(split) if split else None)):
             raise ValueError(f"{source.name} does not declare its image size. Pass --image-size.")
         channels = _count_input_channels(network, size)
         return ModelInput(input_format=InputFormat(size, channels, mean, std))

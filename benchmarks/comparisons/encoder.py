@@ -16,6 +16,7 @@ from adapters_lib.encoder.config import EncoderConfig
 from adapters_lib.encoder.model import load_encoders
 from adapters_lib.models.encoders import ImageEncoder
 from adapters_lib.runner import data, training
+from adapters_lib.runner.data import Split
 from adapters_lib.runner.options import Eps, Suite
 from adapters_lib.runner.training.batches import iter_micro_batches
 from benchmarks.harness.benchmark import Benchmark, Table
@@ -93,7 +94,7 @@ class EncoderComparison(Benchmark):
         ]
 
     def _train_script(
-        self, original: ImageEncoder, split: data.Split, config: EncoderConfig
+        self, original: ImageEncoder, split: Split, config: EncoderConfig
     ) -> ImageEncoder:
         """FARE's loop, on dac's batches and optimiser. The attack takes no weight gradients."""
         model, eps = copy.deepcopy(original).requires_grad_(), self.eps

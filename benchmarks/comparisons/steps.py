@@ -54,11 +54,11 @@ class StepSpeed(Benchmark):
                 times = (mean(r["seconds"] for r in h[len(h) // 2 :]) for h in (eager, replayed))
                 cells = (f"{1000 * seconds:.1f}" for seconds in times)
                 rows.append([f"dac, {recipe}", str(count), *cells, f"{difference:.2g}"])
-        for name, count, build_attack in (
+        for name, label, build_attack in (
             ("Plain loop, N-FGSM", "1", published.build_n_fgsm),
             ("Plain loop, torchattacks' PGD", "10", peers.build_torchattacks_pgd),
         ):
-            rows.append([name, count, f"{1000 * self._time_plain_step(build_attack):.1f}", "", ""])
+            rows.append([name, label, f"{1000 * self._time_plain_step(build_attack):.1f}", "", ""])
         headings = ["Training", "Attack steps", "Eager", "Replayed", "Largest loss difference"]
         caption = (
             f"Milliseconds per step of {self.batch_size} images, or half as many for CLIP; "

@@ -50,7 +50,7 @@ class TrainingConfig:
     @classmethod
     def from_options(cls, options: Options, **overrides: Any) -> Self:
         """Take each field from `overrides`, or else from the option with the same name."""
-        return cls(**options.model_dump(include=set(cls.__match_args__)) | overrides)
+        return cls(**options.model_dump(include=set[str](cls.__match_args__)) | overrides)
 
     def build_optimizer(
         self, model: nn.Module

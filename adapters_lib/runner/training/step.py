@@ -44,7 +44,8 @@ class Trainer:
         for parameter in self._parameters:  # a graph needs them at fixed addresses
             parameter.grad = torch.zeros_like(parameter)
         self._module: Any = _LossModule(model)
-        self._accumulate, self._update = self._accumulate_gradients, self._update_weights
+        self._accumulate: Callable[..., Metrics] = self._accumulate_gradients
+        self._update: Callable[..., Tensor] = self._update_weights
         if context.process_count > 1:
             # Attacks call the inner model, so their number of passes may differ by process.
             self._module = DistributedDataParallel(
