@@ -87,7 +87,7 @@ def test_eps_overshoots_while_the_attack_fails(clip_options, tmp_path, monkeypat
 
 
 def test_train_warns_if_the_rule_does_not_reach_eps(clip_options, tmp_path):
-    with pytest.warns(UserWarning, match="After 2 steps, training has reached only"):
+    with pytest.warns(UserWarning, match=r"Training is at only \d+% of eps"):
         adapters_lib.train_clip(**clip_options | {"steps": 2, "test_samples": 1}, out=tmp_path)
 
 

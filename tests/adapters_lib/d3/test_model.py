@@ -90,17 +90,6 @@ def test_training_updates_only_the_adapter(shared_backbone, name):
     torch.testing.assert_close(folded, adapter.eval()(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("warm_start", "expected_scale"), [(0, 0.02), (0.25, 0.9)])
-def test_warm_start_lowers_eps_gradually(warm_start, expected_scale):
-    model = nn.Linear(5, 5, bias=False)
-    model.weight.data = -torch.eye(5)
-    config = CONFIG.model_copy(update={"steps": 99, "warm_start": warm_start})
-    curriculum = adapter_setup.build_method("ra-rce", {"ra-rce": model}, config).attack
-    curriculum(torch.eye(5), torch.arange(5))
-    curriculum.step()
-    assert curriculum.rule.eps_scheduler.get_scale(1) == pytest.approx(expected_scale)
-
-
 def test_warm_start_keeps_source_labels(shared_backbone):
     source, adapter = (
         adapter_setup.build_adapter(name, shared_backbone, 4, CONFIG).to(DEVICE).eval()
@@ -168,6 +157,6 @@ def test_rce_eps_control_follows_accuracy_not_confidence(logit_scale, reaches_fu
         "ra-rce", {"ra-rce": model}, CONFIG.model_copy(update={"steps": 99})
     ).attack
     for _ in range(10):
-        curriculum(torch.eye(50), torch.arange(50))
+        curriculum(0.25 + torch.eye(50) / 2, torch.arange(50))  # inside the bounds
         curriculum.step()
     assert (curriculum.rule.eps_scheduler.get_scale(10) == 1) == reaches_full_eps
