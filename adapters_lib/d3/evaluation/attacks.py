@@ -130,7 +130,11 @@ def run_selective_attack(
         projection = (ascent * other).sum((1, 2, 3), True) / other.square().sum((1, 2, 3), True)
         return ascent - projection.nan_to_num(0) * other, None
 
-    return _SystemAttack(system, dac.Threat(eps, norm), [compute_direction], steps=100).run(x, y)
+    # A projected step gains little, so without momentum it stops short of the ball's corner.
+    momentum = 0.6 if orthogonal else 0.0
+    return _SystemAttack(
+        system, dac.Threat(eps, norm), [compute_direction], steps=100, momentum=momentum
+    ).run(x, y)
 
 
 def run_consensus_attack(
