@@ -7,7 +7,7 @@ from dac._torch_utils.outputs import extract_logits
 from dac._torch_utils.pass_counter import count_passes
 from dac._torch_utils.rng import fork_rng
 from dac.attacks.pgd import PGD
-from dac.attacks.rerun import Rerun
+from dac.attacks.third_party import Rerun
 from dac.batch import Batch
 from dac.curriculum import Curriculum
 from dac.evaluation.api import evaluate, robustness_curve

@@ -8,9 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dac._functional import gradients
-from dac._functional.model_call import ModelCall
-from dac._functional.pgd import build_projection, take_step
+from dac._functional import (
+    Backward,
+    ModelCall,
+    OutputGradient,
+    build_loss_gradient,
+    build_projection,
+    differentiate,
+    take_step,
+    to_pixel_direction,
+)
 from dac._torch_utils.inputs import InputStructure, select_rows
 from dac._torch_utils.labels import find_errors
 from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
@@ -246,7 +253,7 @@ class Batch:
             return direction
         self.output, backward = self._forward
         (gradient,) = backward(self._output_gradient.direction)
-        direction = gradients.to_pixel_direction(gradient, self.threat, self.x, self.mask)
+        direction = to_pixel_direction(gradient, self.threat, self.x, self.mask)
         self.tally.gradient_extrema += direction.aminmax()
         return direction.nan_to_num(0.0, 0.0, 0.0)
 
@@ -260,13 +267,13 @@ class Batch:
 
     @cached_property
     @torch.enable_grad()
-    def _forward(self) -> tuple[Tensor, gradients.Backward]:
-        return gradients.differentiate(self.run_model, self.inputs)
+    def _forward(self) -> tuple[Tensor, Backward]:
+        return differentiate(self.run_model, self.inputs)
 
     @cached_property
     @torch.enable_grad()
-    def _output_gradient(self) -> gradients.OutputGradient:
-        return gradients.build_loss_gradient(self.loss, self.target)(self.output)
+    def _output_gradient(self) -> OutputGradient:
+        return build_loss_gradient(self.loss, self.target)(self.output)
 
 
 def _compute_padded_size(row_count: int, full_size: int) -> int:

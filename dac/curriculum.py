@@ -12,11 +12,9 @@ from torch import Tensor
 from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
-from dac._torch_utils.model_wrappers import disable_compilation
+from dac._torch_utils.model_wrappers import disable_compilation, gather_statistics
 from dac._torch_utils.rng import derive_seed
-from dac._torch_utils.stale_models import StaleModelDetector
-from dac._torch_utils.statistics import gather_statistics
-from dac._torch_utils.validation import check_model
+from dac._torch_utils.validation import StaleModelDetector, check_model
 from dac.attacks import as_potency, resolve_threat
 from dac.batch import Criterion
 from dac.outcome import Outcome

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from dac._torch_utils.constants import upload_constant
-from dac._torch_utils.norms import NORMS, Norm, NormName, Radius
-from dac._torch_utils.rounding import round_within_radius
+from dac._torch_utils.norms import NORMS, Norm, NormName, Radius, round_within_radius
 
 type PerFeature = float | Tensor
 """A number, or a tensor that broadcasts over one sample."""

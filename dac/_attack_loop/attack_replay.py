@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dac._functional.pgd import run_pgd
+from dac._functional import run_pgd
 from dac._torch_utils.freezing import FrozenScope
 from dac.batch import Batch
 from dac.potency import StepPlan

@@ -18,8 +18,7 @@ from dac._attack_loop import checks
 from dac._attack_loop.attack_replay import AttackReplay
 from dac._attack_loop.lockstep import Lockstep, get_lockstep, run_in_lockstep
 from dac._attack_loop.loop import StopRecord, create_stop_record, run_attack_loop
-from dac._functional.model_call import ModelCall
-from dac._functional.pgd import run_pgd
+from dac._functional import ModelCall, run_pgd
 from dac._torch_utils.deferred_checks import Check, DeferredChecks, check_now
 from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import InputKey, LabelledBatch, move_tensors, parse_batch

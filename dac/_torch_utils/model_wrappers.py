@@ -1,13 +1,13 @@
-"""Support for data-parallel, sharded and compiled models."""
+"""Support for data-parallel, sharded and compiled models, and sums over processes."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import compiler, distributed, nn
+from torch import Tensor, compiler, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 _UNSUPPORTED_CLASS_NAMES = {"FullyShardedDataParallel", "DTensor"}
@@ -64,3 +64,19 @@ def disable_compilation[**P, T](function: Callable[P, T]) -> Callable[P, T]:
         compiler.disable(function) if "torch._dynamo" in sys.modules else eager
     )
     return wrapped
+
+
+def gather_statistics(statistics: Mapping[str, Tensor], all_reduce: bool) -> dict[str, Tensor]:
+    """Return float32 copies on the CPU, with one host sync and at most one collective."""
+    if not statistics:
+        return {}
+    statistics = {name: torch.as_tensor(value) for name, value in statistics.items()}
+    values = statistics.values()
+    device = next((value.device for value in values if not value.is_cpu), None)
+    flat = torch.cat(
+        [value.flatten().to(device, torch.float32, non_blocking=True) for value in values]
+    )
+    if all_reduce and is_distributed():
+        distributed.all_reduce(flat)
+    parts = zip(statistics.items(), flat.cpu().split([v.numel() for v in values]), strict=True)
+    return {name: part.view(value.shape) for (name, value), part in parts}

@@ -1,8 +1,10 @@
 """Validation of counts and models."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from dac._torch_utils.model_wrappers import check_sharding
+
+_STEPS_BEFORE_ERROR = 2
 
 
 def check_count(name: str, value: int, minimum: int = 1) -> None:
@@ -17,3 +19,32 @@ def check_model(model: nn.Module) -> None:
             "modes can be restored. Put any preprocessing in a module: nn.Sequential(pre, model)."
         )
     check_sharding(model)
+
+
+class StaleModelDetector:
+    """Watches a model until training reaches it. After a copy or a pickle, it may never do."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._version = self._sum_versions()
+        self._hooks = [p.register_post_accumulate_grad_hook(self._stop) for p in self._parameters]
+        self._step_count = 0
+
+    def check_step(self) -> None:
+        """Raise ValueError if optimiser steps give the model no gradient and no update."""
+        if not self._hooks or self._sum_versions() != self._version:
+            return self._stop()
+        self._step_count += 1
+        if self._step_count >= _STEPS_BEFORE_ERROR:
+            raise ValueError(
+                "This Curriculum was pickled or copied apart from its model, so it attacks a stale "
+                "copy that training does not update. Save curriculum.state_dict(), build a new "
+                "Curriculum on the model that you train, and call load_state_dict."
+            )
+
+    def _stop(self, parameter: Tensor | None = None) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _sum_versions(self) -> int:
+        return sum(parameter._version for parameter in self._parameters)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dac._attack_loop.checks import check_inputs
 from dac._attack_loop.runner import AttackRunner, BatchOptions, enable_autograd
-from dac._functional.gradients import NoGradientError
+from dac._functional import NoGradientError
 from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import LabelledBatch
 from dac._torch_utils.labels import align_labels, to_class_indices, to_class_logits
@@ -24,10 +24,9 @@ from dac.batch import Batch
 from dac.evaluation.autoattack import supports_square
 from dac.evaluation.example_files import Verifier
 from dac.evaluation.examples import Examples
-from dac.evaluation.model_traits import ModelTraits, check_resolution, inspect_model
-from dac.evaluation.randomized import ExpectedWorstCase
+from dac.evaluation.gradient_masking import ModelTraits, check_resolution, inspect_model
 from dac.evaluation.results import AttackStatistics
-from dac.evaluation.stages import Stage, WorstCase, counts_labels
+from dac.evaluation.stages import ExpectedWorstCase, Stage, WorstCase, counts_labels
 from dac.evaluation.suites import (
     Subject,
     Suite,

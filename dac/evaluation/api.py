@@ -15,13 +15,19 @@ from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import InputKey, LabelledBatch
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.validation import check_count, check_model
-from dac.evaluation import streaming
 from dac.evaluation.accumulator import EvaluationAccumulator
 from dac.evaluation.examples import Examples, find_class_names
 from dac.evaluation.progress import StageProgress, show_progress
 from dac.evaluation.results import Curve, Evaluation
-from dac.evaluation.sharding import Shard
 from dac.evaluation.stages import counts_labels
+from dac.evaluation.streaming import (
+    Shard,
+    count_samples,
+    is_single_batch,
+    read_batch,
+    read_batches,
+    resize_batches,
+)
 from dac.evaluation.suites import Suite, build_extra_stages
 from dac.evaluation.totals import Totals
 from dac.tasks import Classification, ModelLoss, Task
@@ -225,13 +231,13 @@ def _run_evaluation(
 ) -> Totals:
     options, batch_size = accumulator.options, accumulator.batch_size
     batches: Iterable[LabelledBatch]
-    if is_single_batch := streaming.is_single_batch(x, y):
-        batches = [whole := streaming.read_batch(x, y, options)]
+    if is_whole := is_single_batch(x, y):
+        batches = [whole := read_batch(x, y, options)]
         sample_count: int | None = whole.size
     else:
-        batches = streaming.read_batches(x, batch_size, options, accumulator.seed)
-        sample_count = streaming.count_samples(x)
-    resized = streaming.resize_batches(batches, batch_size * shard.process_count)
+        batches = read_batches(x, batch_size, options, accumulator.seed)
+        sample_count = count_samples(x)
+    resized = resize_batches(batches, batch_size * shard.process_count)
     has_collectives = shard.process_count > 1 and isinstance(options.task, ModelLoss)
     stage = StageProgress("Evaluating", sample_count)
 
@@ -242,7 +248,7 @@ def _run_evaluation(
         show_progress(stage, progress and not shard.rank),
         run_in_lockstep(FrozenScope(accumulator.model, options.layer), has_collectives) as lockstep,
     ):
-        if is_single_batch:
+        if is_whole:
             accumulator.validate(whole)
         elif lockstep and (first := next(resized, None)):
             accumulator.validate(first)  # a process that gets no rows has this pass to repeat

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.model_wrappers import unwrap_ddp
 from dac.attacks import as_potency, is_attack, resolve_threat
-from dac.attacks.rerun import Rerun
-from dac.attacks.third_party import apply_attack_output
+from dac.attacks.third_party import Rerun, apply_attack_output
 from dac.batch import Batch
-from dac.evaluation import target_classes
 from dac.evaluation.attacks import (
+    MOST_PROBABLE_COUNT,
+    NEAREST_COUNT,
+    SCREENED_COUNT,
     ClassScreening,
     LabelGroupAttack,
     MomentumAttack,
@@ -22,13 +23,16 @@ from dac.evaluation.attacks import (
     ShrinkingBallAttack,
     StandardPGD,
     TargetedMarginAttack,
+    select_nearest_classes,
+    select_probable_and_nearest_classes,
+    select_probable_classes,
+    select_screened_classes,
     standardized_cross_entropy,
 )
 from dac.evaluation.autoattack import MEMBERS, AutoAttackMember
-from dac.evaluation.model_traits import ModelTraits
-from dac.evaluation.randomized import GRADIENT_DRAWS
+from dac.evaluation.gradient_masking import ModelTraits
 from dac.evaluation.results import AttackStatistics
-from dac.evaluation.stages import Stage, counts_labels
+from dac.evaluation.stages import GRADIENT_DRAWS, Stage, counts_labels
 from dac.losses import CLASS_LOSSES, Loss, margin
 from dac.potency import Potency
 from dac.tasks import CustomLoss, Task
@@ -79,7 +83,7 @@ def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
     model, wrong_class_count = subject.model, subject.class_count - 1
     stage, momentum = partial(Stage, threat=threat), partial(MomentumAttack, model, threat)
     cross_entropy = momentum(20, standardized_cross_entropy, random_start=True)
-    probable_count = min(wrong_class_count, target_classes.MOST_PROBABLE_COUNT)
+    probable_count = min(wrong_class_count, MOST_PROBABLE_COUNT)
     if subject.traits.randomized or subject.labels_per_sample:
         count = (
             min(probable_count, _RANDOMIZED_TARGET_COUNT)
@@ -93,7 +97,7 @@ def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
         groups = [
             LabelGroupAttack(model, threat, group, group_count) for group in range(group_count)
         ]
-        select = target_classes.select_probable_classes
+        select = select_probable_classes
         return [
             stage("margin", [momentum(10)]),
             stage("targeted margin", targeted, prepare=select),
@@ -102,16 +106,12 @@ def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
         ]
 
     stages = [stage("margin", [momentum(10)])]
-    select, count = target_classes.select_probable_classes, probable_count
+    select, count = select_probable_classes, probable_count
     if wrong_class_count > probable_count:
-        screening = ClassScreening(
-            model, threat, min(wrong_class_count, target_classes.SCREENED_COUNT)
-        )
-        stages.append(
-            stage("class screening", [screening], prepare=target_classes.select_screened_classes)
-        )
-        select = target_classes.select_probable_and_nearest_classes
-        count = min(wrong_class_count, probable_count + target_classes.NEAREST_COUNT)
+        screening = ClassScreening(model, threat, min(wrong_class_count, SCREENED_COUNT))
+        stages.append(stage("class screening", [screening], prepare=select_screened_classes))
+        select = select_probable_and_nearest_classes
+        count = min(wrong_class_count, probable_count + NEAREST_COUNT)
     targeted = [TargetedMarginAttack(model, threat, range(count), 12, prune=True)]
     restarts = [
         TargetedMarginAttack(model, threat, [r % count for r in ranks], _RESTART_STEPS, ratio)
@@ -126,7 +126,7 @@ def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
         *stages,
         stage("targeted margin", targeted, prepare=select),
         stage("cross-entropy", [cross_entropy]),
-        stage("near misses", restarts, prepare=target_classes.select_nearest_classes),
+        stage("near misses", restarts, prepare=select_nearest_classes),
         stage("random search", [RandomSearch(model, threat, 100)], access="black-box"),
         stage("shrinking ball", [ShrinkingBallAttack(model, threat)], condition=is_unconverged),
         stage(

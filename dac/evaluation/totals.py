@@ -11,8 +11,7 @@ from torch import Tensor
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.norms import flatten_samples
 from dac.evaluation.examples import Examples, concatenate_examples
-from dac.evaluation.gradient_masking import MaskingDetector
-from dac.evaluation.model_traits import ModelTraits
+from dac.evaluation.gradient_masking import MaskingDetector, ModelTraits
 from dac.evaluation.results import AttackStatistics, ClassAccuracy, Evaluation
 from dac.evaluation.stages import counts_labels
 from dac.tasks import MultiLabel, Task

@@ -1,1 +1,0 @@
-"""Internal: the model call, its gradient and PGD, as pure functions of tensors."""
