@@ -50,8 +50,8 @@ class Tally:
         self.passes += sample_count
 
     def record_output(self, output: Tensor) -> None:
-        is_due = self.checked_graph is None or output.requires_grad > self.checked_graph
-        if is_due and output.shape[0]:
+        is_first_graph = output.requires_grad and not self.checked_graph
+        if (self.checked_graph is None or is_first_graph) and output.shape[0]:
             self.checked_graph = output.requires_grad
             self.check_output(output)
             self.output_extrema.append(output.detach().amax())
@@ -156,6 +156,11 @@ class Batch:
         chunks = inputs.split(len(parts[0]))
         with torch.no_grad():
             return torch.cat([p.run_model(x.clone()) for p, x in zip(parts, chunks, strict=True)])
+
+    def compute_attack_loss(self, output: Tensor) -> Tensor:
+        """Return each sample's mean loss at `output`, signed so that the attack maximises it."""
+        loss = flatten_samples(self.loss(output, self.target)).mean(1)
+        return -loss if self.threat.targeted else loss
 
     def run_model(self, inputs: Tensor) -> Tensor:
         """Return the task's output for `inputs` in one pass, and record the pass in `tally`."""

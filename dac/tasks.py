@@ -289,8 +289,10 @@ def select_loss(task: Task, attack_loss: losses.Loss) -> losses.Loss:
         return task.compute_loss if isinstance(task, CustomLoss) else attack_loss
     if not isinstance(task, Classification):
         return task.compute_loss
-    is_plain = task.weight is None and type(task).compute_loss is Classification.compute_loss
-    return attack_loss if is_plain or attack_loss is losses.margin else task.compute_loss
+    has_default_loss = (
+        task.weight is None and type(task).compute_loss is Classification.compute_loss
+    )
+    return attack_loss if has_default_loss or attack_loss is losses.margin else task.compute_loss
 
 
 def select_default_task(model: nn.Module, y: Tensor, logits_shape: torch.Size | None) -> Task:

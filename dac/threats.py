@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,7 +50,6 @@ class Threat:
         if self.norm not in NORMS:
             raise ValueError(f"Unknown norm {self.norm!r}. Use one of {', '.join(NORMS)}.")
         settings = vars(self)  # the dataclass is frozen
-        settings["_width"] = math.inf
         if self.bounds is not None:
             low, high = _parse_pair("bounds", self.bounds, "(lowest, highest)")
             if all(find_max(bound) == -find_max(-bound) for bound in (low, high)):
@@ -57,7 +57,6 @@ class Threat:
             settings["bounds"] = low, high
             if not (find_max(high - low) > 0 and find_max(low - high) <= 0):
                 raise ValueError(f"bounds={self.bounds} is empty. Pass (lowest, highest).")
-            settings["_width"] = find_max(high - low)
         if self.normalization is not None:
             settings["normalization"] = _parse_normalization(self.normalization)
         if self.eps is not None:
@@ -104,10 +103,10 @@ class Threat:
     def geometry(self) -> Norm:
         return NORMS[self.norm]
 
-    @property
+    @cached_property
     def width(self) -> float:
         """The length of the box's longest side."""
-        return float(vars(self)["_width"])
+        return math.inf if self.bounds is None else find_max(self.bounds[1] - self.bounds[0])
 
     @property
     def max_eps(self) -> float:

@@ -59,14 +59,6 @@ def check_logits(y: Tensor, check: Check, is_first_call: bool, logits: Tensor) -
         y.copy_(ignore_invalid_labels(y, logits))
 
 
-def check_layer_output(output: Tensor, sample_count: int) -> None:
-    if not output.is_floating_point() or output.shape[:1] != (sample_count,):
-        raise ValueError(
-            f"layer= must return floats with one row for each of {sample_count} samples, got "
-            f"{output.dtype} of shape {tuple(output.shape)}. Choose another module."
-        )
-
-
 def broadcast_mask(mask: Any, x: Tensor) -> Tensor:
     """Return `mask` as booleans of the shape of `x`, on its device."""
     mask = move_tensors(torch.as_tensor(mask).bool(), x.device, copy=True)
@@ -116,9 +108,7 @@ def _check_shapes(x: Tensor, threat: Threat) -> None:
     settings = {"eps": [threat.eps], "bounds": threat.bounds, "normalization": threat.normalization}
     for name, values in settings.items():
         value = values[0] if values else None
-        if isinstance(value, tuple) and (len(value) == 1 or x.shape[1:2] == (len(value),)):
-            continue
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and len(value) != 1 and x.shape[1:2] != (len(value),):
             raise ValueError(
                 f"normalization has {len(value)} channels, but the inputs have shape "
                 f"{tuple(x.shape)}. Put the channels in dimension 1, or, for channels last, "

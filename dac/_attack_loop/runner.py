@@ -112,14 +112,15 @@ class AttackRunner:
         threat: Threat | None = None,
         options: BatchOptions | None = None,
         eps_scale: float = 1.0,
-        measure: Measure | None = lambda batch: {},
+        measure: Measure = lambda batch: {},
+        builds_outcome: bool = True,
         is_collective: bool = False,
     ) -> tuple[Any, Any]:
         """Run `attack`. `threat` and `options` replace its own; `seed` is as in `RandomSource`.
 
         Return the examples, or with a layer its perturbation, and the `Outcome`, which has the
-        results of `measure`. With `measure` None, no outcome is built. `is_collective` says that
-        every process makes this call.
+        results of `measure`, or None without `builds_outcome`. `is_collective` says that every
+        process makes this call.
         """
         policy = policy or StoppingPolicy(AttackConfig(attack.levels))
         config, threat = policy.config, threat or attack.threat
@@ -144,8 +145,10 @@ class AttackRunner:
                 batch, clean = self.create_batch(
                     scope, attack.loss, threat, data, random, options, check, mask
                 )
-                batch.ramp, batch.large_steps = eps_scale * config.eps_scale, config.large_steps
-                batch.threat = threat.scale_eps(batch.ramp)
+                ramp = eps_scale * config.eps_scale
+                batch = replace(
+                    batch, threat=threat.scale_eps(ramp), ramp=ramp, large_steps=config.large_steps
+                )
                 plan = self._plan_unscored_call(attack, batch, config, options, lockstep)
                 result = record = None
                 if plan and options.replay and self._validated and not lockstep:
@@ -156,11 +159,17 @@ class AttackRunner:
                         constants = batch.call, batch.loss, batch.threat, batch.dtype
                         tensors = batch.structure, batch.x0, batch.y, batch.mask, batch.eps
                         with lockstep.allow_passes() if lockstep else nullcontext():
-                            result = result or run_pgd(*constants, *tensors, *plan)
-                        pixels = _record_result(batch, plan, *result)
+                            pixels, output, extrema = result or run_pgd(*constants, *tensors, *plan)
+                        batch.tally.passes += len(batch) * len(plan[1])
+                        batch.tally.record_output(output)
+                        batch.tally.gradient_extrema += extrema
                     else:
                         pixels, record = run_attack_loop(attack, batch, policy)
-                    outcome = measure and _build_outcome(batch, pixels, record, policy, measure)
+                    outcome = (
+                        _build_outcome(batch, pixels, record, policy, measure)
+                        if builds_outcome
+                        else None
+                    )
         finally:
             scope.restore()  # again, in case a KeyboardInterrupt skipped the scope's exit
 
@@ -213,7 +222,11 @@ class AttackRunner:
             structure = structure.with_constant(clean)
             with scope:
                 clean = torch.cat([capture_output(layer, run, not call.lockstep) for run in runs])
-            checks.check_layer_output(clean, data.size)
+            if not clean.is_floating_point() or clean.shape[:1] != (data.size,):
+                raise ValueError(
+                    f"layer= must return floats with one row for each of {data.size} samples, got "
+                    f"{clean.dtype} of shape {tuple(clean.shape)}. Choose another module."
+                )
         checks.check_inputs(clean, threat, check, is_masked=mask is not None)
         x0 = threat.clamp(threat.to_pixels(clean))
         tally = Tally(min(data.size, call.micro_batch_size or data.size))
@@ -306,15 +319,6 @@ def enable_autograd() -> Iterator[None]:
             "cannot be differentiated. Build, load and move the model outside inference_mode, "
             "or use torch.no_grad() there."
         ) from error
-
-
-def _record_result(
-    batch: Batch, plan: StepPlan, pixels: Tensor, output: Tensor, extrema: list[Tensor]
-) -> Tensor:
-    batch.tally.add_passes(len(batch) * len(plan[1]))
-    batch.tally.record_output(output)
-    batch.tally.gradient_extrema += extrema
-    return pixels
 
 
 def _build_outcome(

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,14 +101,12 @@ class LabelledBatch(NamedTuple):
 
 
 def parse_batch(x: Any, y: Any, input_key: InputKey, layer: nn.Module | None) -> LabelledBatch:
-    inputs, structure = split_inputs(x, input_key, needs_floats=layer is None)
+    inputs, structure = _split_inputs(x, input_key, needs_floats=layer is None)
     dtype = torch.promote_types(inputs.dtype, torch.float32)
     return LabelledBatch(inputs, structure, _convert_labels(y, len(inputs), dtype))
 
 
-def split_inputs(
-    x: Any, input_key: InputKey = None, needs_floats: bool = True
-) -> tuple[Tensor, InputStructure]:
+def _split_inputs(x: Any, input_key: InputKey, needs_floats: bool) -> tuple[Tensor, InputStructure]:
     """Return the tensor to attack, by default the first floating-point one, and the rest."""
     if not isinstance(x, Mapping | tuple | list):
         _check_tensor(x, needs_floats)
@@ -151,8 +148,9 @@ def split_inputs(
 def move_tensors(tree: Any, device: torch.device, copy: bool = False) -> Any:
     """Detach and move tensors, without a host sync unless the caller could overwrite them."""
     if not isinstance(tree, Tensor):
-        move = partial(move_tensors, device=device, copy=copy)
-        return _map_leaves(lambda leaf: move(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+        return _map_leaves(
+            lambda v: move_tensors(v, device, copy) if isinstance(v, Tensor) else v, tree
+        )
     asynchronous = tree.is_cpu and device.type == "cuda" and not tree.is_pinned()
     return tree.detach().to(device, copy=copy, non_blocking=asynchronous)
 

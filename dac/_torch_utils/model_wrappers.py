@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, compiler, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_UNSUPPORTED_CLASS_NAMES = {"FullyShardedDataParallel", "DTensor"}
-
 
 def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
@@ -32,17 +30,6 @@ def reshard_modules(modules: Iterable[Any]) -> None:
     for module in modules:
         if is_sharded([module]):
             module.reshard()
-
-
-def check_sharding(model: nn.Module) -> None:
-    if not is_distributed() or is_sharded(model.modules()):
-        return
-    for member in *model.modules(), *model.parameters():
-        if type(member).__name__ in _UNSUPPORTED_CLASS_NAMES or hasattr(member, "ds_id"):
-            raise ValueError(
-                "The model's weights are sharded by FSDP1, tensor parallelism or ZeRO-3, under "
-                "which attacks of unequal length would hang. Use FSDP2's fully_shard, or DDP."
-            )
 
 
 def get_model_device(model: nn.Module, default: torch.device) -> torch.device:

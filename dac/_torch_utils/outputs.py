@@ -17,11 +17,6 @@ _TRANSPARENT_NODES = (
     *("AddBackward", "Mul", "Div", "Mean", "Sum", "Stack"),
 )
 _SATURATED_LOG_PROBABILITY = -18.0
-_PROBABILITY_MESSAGE = (
-    "The model's output is {0} probabilities, not logits. They saturate, which weakens attacks "
-    "and overrates the model. Remove the final {0}, as model[:-1] does for an nn.Sequential; "
-    "for an ensemble, return the logsumexp of its members' log_softmax."
-)
 
 
 def extract_logits(output: Any, sample_count: int | None = None) -> Tensor:
@@ -115,7 +110,12 @@ def check_not_probabilities(logits: Tensor) -> None:
         tolerance = torch.where(is_half & (values.numel() >= 16), 1e-2, 1e-5)
         is_invalid &= ((values.sum(1) - 1).abs().amax() < tolerance) & (values.std() > 0)
     if is_invalid:
-        raise ValueError(_PROBABILITY_MESSAGE.format("sigmoid" if is_sigmoid else "softmax"))
+        name = "sigmoid" if is_sigmoid else "softmax"
+        raise ValueError(
+            f"The model's output is {name} probabilities, not logits. They saturate, which weakens "
+            f"attacks and overrates the model. Remove the final {name}, as model[:-1] does for an "
+            "nn.Sequential; for an ensemble, return the logsumexp of its members' log_softmax."
+        )
 
 
 def _list_tensors(output: Any) -> dict[Any, Tensor]:

@@ -31,11 +31,13 @@ class RandomSource:
 
     def uniform(self, like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
         noise = torch.empty_like(like, device=self._generator.device)
-        return self._move(noise.uniform_(low, high, generator=self._generator))
+        return noise.uniform_(low, high, generator=self._generator).to(
+            self.device, non_blocking=True
+        )
 
     def normal(self, like: Tensor) -> Tensor:
         noise = torch.empty_like(like, device=self._generator.device)
-        return self._move(noise.normal_(generator=self._generator))
+        return noise.normal_(generator=self._generator).to(self.device, non_blocking=True)
 
     def integer(self, end: int) -> int:
         """An integer in `range(end)`, drawn on the host."""
@@ -53,9 +55,6 @@ class RandomSource:
         device_state, (version, words, gaussian) = state
         self._generator.set_state(torch.tensor(device_state, dtype=torch.uint8, device="cpu"))
         self._host_generator.setstate((version, tuple(words), gaussian))
-
-    def _move(self, noise: Tensor) -> Tensor:
-        return noise if noise.device == self.device else noise.to(self.device, non_blocking=True)
 
     @cached_property
     def _host_generator(self) -> random.Random:

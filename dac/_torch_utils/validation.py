@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dac._torch_utils.model_wrappers import check_sharding
+from dac._torch_utils.model_wrappers import is_distributed, is_sharded
 
 _STEPS_BEFORE_ERROR = 2
 
@@ -18,7 +18,19 @@ def check_model(model: nn.Module) -> None:
             f"The model must be a torch.nn.Module, not a {type(model).__name__}, so that its "
             "modes can be restored. Put any preprocessing in a module: nn.Sequential(pre, model)."
         )
-    check_sharding(model)
+    if (
+        is_distributed()
+        and not is_sharded(model.modules())
+        and any(
+            type(member).__name__ in ("FullyShardedDataParallel", "DTensor")
+            or hasattr(member, "ds_id")
+            for member in (*model.modules(), *model.parameters())
+        )
+    ):
+        raise ValueError(
+            "The model's weights are sharded by FSDP1, tensor parallelism or ZeRO-3, under "
+            "which attacks of unequal length would hang. Use FSDP2's fully_shard, or DDP."
+        )
 
 
 class StaleModelDetector:

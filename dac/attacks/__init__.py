@@ -41,26 +41,24 @@ def resolve_threat(own: Threat, override: Threat | None, normalization: Normaliz
             f"The attack steps in {own.norm} but threat= is in {override.norm}. "
             "Use one norm for both."
         )
-    given = [
-        n
-        for n in (normalization, (override or own).normalization, own.normalization)
-        if n is not None
-    ]
-    if any(other is not given[0] for other in given):
-        _check_same_normalization(given)
+    pairs = normalization, (override or own).normalization, own.normalization
+    given = [pair for pair in pairs if pair is not None]
+    if not all(pair is given[0] or _is_same_normalization(given[0], pair) for pair in given):
+        raise ValueError(
+            f"Two different normalizations are given, among {given}. "
+            "Pass normalization= in one place only."
+        )
     # The attack defines how its labels are interpreted.
     return replace(
         override or own, targeted=own.targeted, normalization=given[0] if given else None
     )
 
 
-def _check_same_normalization(pairs: list[Any]) -> None:
-    parsed: list[Any] = [Threat(normalization=pair).normalization for pair in pairs]
-    for pair in parsed[1:]:
-        for values in zip(parsed[0], pair, strict=True):
-            first, other = (torch.as_tensor(v, dtype=torch.float32).flatten() for v in values)
-            if len(first) not in (1, len(other)) or not torch.allclose(first, other):
-                raise ValueError(
-                    f"Two different normalizations are given, {parsed[0]} and {pair}. "
-                    "Pass normalization= in one place only."
-                )
+def _is_same_normalization(*pairs: Normalization) -> bool:
+    first, second = (
+        torch.stack([torch.as_tensor(v) for v in Threat(normalization=pair).normalization or ()])
+        .float()
+        .reshape(2, -1)
+        for pair in pairs
+    )
+    return first.shape[1] in (1, second.shape[1]) and torch.allclose(first, second)

@@ -14,7 +14,7 @@ from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.model_wrappers import disable_compilation
-from dac._torch_utils.norms import NormName, broadcast_per_sample, flatten_samples
+from dac._torch_utils.norms import NormName, broadcast_per_sample
 from dac._torch_utils.rng import derive_seed, draw_seed
 from dac._torch_utils.validation import check_count, check_model
 from dac.batch import Batch
@@ -122,7 +122,7 @@ class PGD(Potency):
         else:  # a validation call must not advance the generator that training draws from
             self._validation_seed += 1
             seed = derive_seed(self._validation_seed)
-        return self._runner.run(self, x, y, seed=seed, mask=mask, measure=None)[0]
+        return self._runner.run(self, x, y, seed=seed, mask=mask, builds_outcome=False)[0]
 
     @cached_property
     def threat(self) -> Threat:  # type: ignore[override]
@@ -165,8 +165,7 @@ def compute_step_size(batch: Batch, step: int) -> Any:
 def _keep_strongest(batch: Batch) -> Batch:
     """Compare a finished run with the earlier ones: by success first, then by loss."""
     batch.output = batch.predict(batch.inputs)
-    loss = flatten_samples(batch.loss(batch.output, batch.target)).mean(1).nan_to_num(-math.inf)
-    loss = -loss if batch.threat.targeted else loss
+    loss = batch.compute_attack_loss(batch.output).nan_to_num(-math.inf)
     fooled = (
         batch.fooled if isinstance(batch.task, Classification) else torch.zeros_like(loss).bool()
     )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dac._functional import NoGradientError
 from dac._torch_utils.labels import IGNORED, to_class_logits, to_flat_class_indices
-from dac._torch_utils.norms import broadcast_per_sample, flatten_samples
+from dac._torch_utils.norms import broadcast_per_sample
 from dac._torch_utils.validation import check_count, check_model
 from dac.batch import Batch
 from dac.losses import Loss, cross_entropy
@@ -109,13 +109,13 @@ class UnitModel(nn.Module):
                 f"{type(batch.task).__name__} does not have. Use an attack that has an eps."
             )
         if self.is_dense:
-            self.unit_labels, self.ignored = torch.zeros_like(batch.indices), None
+            labels = torch.zeros_like(batch.indices)
             # A ball attack succeeds by raising the loss, and any other at a mean margin of zero.
-            clean_loss = self._compute_loss(batch.predict(batch.inputs), batch)
+            clean_loss = batch.compute_attack_loss(batch.predict(batch.inputs))
             self.baseline = 0 * clean_loss if threat.eps is None else clean_loss + 1e-3
         else:
             labels = to_flat_class_indices(batch.target)
-            self.unit_labels, self.ignored = labels.clamp(min=0), labels == IGNORED
+        self.unit_labels, self.ignored = labels.clamp(min=0), labels == IGNORED
 
     def __getattr__(self, name: str) -> Any:
         """An attack may read attributes of its model, such as the number of classes."""
@@ -142,7 +142,7 @@ class UnitModel(nn.Module):
             raise NoGradientError
         if self.is_dense:
             baseline = self.baseline if rows is None else self.baseline[rows]
-            logits = self._compute_loss(logits, batch) - baseline
+            logits = batch.compute_attack_loss(logits) - baseline
         logits = to_class_logits(logits).float()
         if self.shift_logits:
             return logits - (logits.detach().amin(1, keepdim=True) - 1).clamp(max=0)
@@ -150,8 +150,7 @@ class UnitModel(nn.Module):
 
     def restore_pixels(self, start: Tensor, result: Tensor) -> Tensor:
         """Map an attack's `result` to pixels. A sample that it left at `start` stays clean."""
-        unchanged = (result - start).flatten(1).abs().amax(1) <= 1e-6
-        unchanged = unchanged if self.ignored is None else unchanged | self.ignored
+        unchanged = self.ignored | ((result - start).flatten(1).abs().amax(1) <= 1e-6)
         pixels = self._to_pixels(result.detach())
         return torch.where(broadcast_per_sample(unchanged, pixels), self.batch.x0, pixels)
 
@@ -162,11 +161,6 @@ class UnitModel(nn.Module):
         pixels: Tensor = self.offset + unit_inputs * self.scale
         # The attack does not know the box, so clamp to it without cutting the gradient.
         return pixels + (threat.clamp(pixels) - pixels).detach() if self.is_centered else pixels
-
-    @staticmethod
-    def _compute_loss(logits: Tensor, batch: Batch) -> Tensor:
-        loss = flatten_samples(batch.loss(logits, batch.target)).mean(1)
-        return -loss if batch.threat.targeted else loss
 
 
 def has_one_label(batch: Batch) -> bool:

@@ -136,7 +136,7 @@ class _Adapter(Potency):
             if is_built_in:
                 attack_copy._target_map_function = getattr(attack_copy, function.__name__)
             target = attack_copy.get_target_label(model.unit_inputs.clone(), model.unit_labels)
-            return torch.where(model.ignored, IGNORED, target.to(batch.x.device))  # type: ignore[arg-type]
+            return torch.where(model.ignored, IGNORED, target.to(batch.x.device))
         # torchattacks' own functions take one label per sample.
         logits, y = align_labels(batch.predict(batch.inputs), batch.y)
         y = to_class_indices(y)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dac.tasks import call_model
 from dac.weights.optimizer_hooks import StepObserver, restore_names
 
 
@@ -118,10 +119,7 @@ def estimate_norm_statistics(
                 module.training = module in momenta
             for norm in norms:
                 norm.momentum = 1 / count
-            if isinstance(x, Mapping):
-                model(**x)
-            else:
-                model(*x) if isinstance(x, tuple | list) else model(x)
+            call_model(model, x)
     finally:
         for module, mode in modes.items():
             module.training = mode
