@@ -21,7 +21,6 @@ from dac._torch_utils.norms import flatten_samples
 from dac._torch_utils.rng import RandomSource
 from dac._torch_utils.straight_through import StraightThrough
 from dac.batch import Batch
-from dac.evaluation.autoattack import supports_square
 from dac.evaluation.example_files import Verifier
 from dac.evaluation.examples import Examples
 from dac.evaluation.gradient_masking import ModelTraits, check_resolution, inspect_model
@@ -124,8 +123,8 @@ class EvaluationAccumulator:
         if has_classes := counts_labels(batch.task):
             output, y = align_labels(output, batch.y)
             batch.y = batch.target = to_class_indices(y)
-        is_plain = has_classes and output.ndim == 2
-        if self.extra_attacks and has_classes and not is_plain:
+        has_one_label = has_classes and output.ndim == 2
+        if self.extra_attacks and has_classes and not has_one_label:
             batch.state["caller_labels"] = data.labels.detach().to(batch.x.device, copy=True)
         if self._traits is None:
             check_resolution(
@@ -142,8 +141,8 @@ class EvaluationAccumulator:
             batch.task,
             self._traits,
             class_count=output.shape[1] if has_classes else 0,
-            labels_per_sample=batch.y[0].numel() if has_classes and not is_plain else None,
-            is_image=supports_square(batch.x0),
+            labels_per_sample=batch.y[0].numel() if has_classes and not has_one_label else None,
+            is_image=batch.x0.ndim == 4 and min(batch.x0.shape[2:]) >= 4,  # Square's windows fit
             is_collapsed=totals.masking.record_clean_batch(worst, output, direction),
         )
 
@@ -151,7 +150,7 @@ class EvaluationAccumulator:
         for threat_index, threat in enumerate(self.threats):
             stages = build_suite_stages(self.suite, subject, threat)
             suite_size, layer = len(stages), self.options.layer
-            extra = build_extra_stages(self.extra_attacks, self.model, threat, layer, is_plain)
+            extra = build_extra_stages(self.extra_attacks, self.model, threat, layer, has_one_label)
             stages += number_repeated_names(extra) if self.per_attack else extra
             earlier: dict[str, AttackStatistics] = {}
             for stage_index, stage in enumerate(stages):
@@ -167,16 +166,17 @@ class EvaluationAccumulator:
                         for row in fooled.any(1).nonzero().flatten().tolist():
                             fooled_by[row] = fooled_by[row] or stage.name
                 if self.per_attack and stage_index == suite_size - 1:
-                    totals.add_attack_alone(f"{self.suite} suite", float(worst.scores.sum()))
+                    totals.per_attack[f"{self.suite} suite"] += float(worst.scores.sum())
             worst.finish()
             scores.append(worst.scores.clone())
         if has_classes:
             totals.add_accuracies(batch.y, scores, output.shape[1], batch.task)
         else:
             totals.add_scores(scores)
-        if is_plain and not self._traits.randomized:
+        if has_one_label and not self._traits.randomized:
             totals.masking.probe_large_eps(worst.select_remaining())
-        totals.masking.record_extrema(batch.tally.gradient_extrema)
+        if extrema := batch.tally.gradient_extrema:
+            totals.masking.non_finite |= not torch.stack(extrema).isfinite().all()
         if self.keep_examples:
             totals.examples.append(self._build_examples(data, worst, fooled_by))
         totals.passes += batch.tally.passes
@@ -208,7 +208,7 @@ class EvaluationAccumulator:
                 target.run_stage(stage)
         if target is not worst:
             target.finish()
-            self.totals.add_attack_alone(stage.name, float(target.scores.sum()))
+            self.totals.per_attack[stage.name] += float(target.scores.sum())
             worst.merge_results(target)
         after = worst.scores
         if not counts_labels(worst.clean.task):

@@ -19,7 +19,6 @@ from dac.threats import Threat
 MEMBERS = frozendict(
     {"APGD-CE": "apgd", "APGD-T": "apgd_targeted", "FAB-T": "fab", "Square": "square"}
 )
-_MIN_SQUARE_SIDE = 4  # Square's windows do not fit a smaller image
 
 
 @dataclass
@@ -55,17 +54,16 @@ class AutoAttackMember(Potency):
             attack.targeted = True
             attack.n_target_classes = min(attack.n_target_classes, self.class_count - 1)
         if self.name == "APGD-T" and self.class_count < 4:
-            attack.dlr_loss_targeted = _build_unscaled_dlr_loss(attack)
+            # DLR divides by the third and fourth logits, which only sets its scale.
+            attack.dlr_loss_targeted = lambda logits, y: target_margin(
+                logits, torch.stack([y, attack.y_target], 1)
+            )
         with torch.no_grad():
             if self.name == "Square" and self.threat.norm == "l2":
                 return model.restore_pixels(start, _run_l2_square(attack, model))
             if self.draw_count == 1:
                 return model.restore_pixels(start, attack.perturb(start.clone(), model.unit_labels))
             return model.restore_pixels(start, _maximize_loss(attack, model))
-
-
-def supports_square(x: Tensor) -> bool:
-    return x.ndim == 4 and min(x.shape[2:]) >= _MIN_SQUARE_SIDE
 
 
 def _run_l2_square(square: Any, model: UnitModel) -> Tensor:
@@ -86,18 +84,9 @@ def _run_l2_square(square: Any, model: UnitModel) -> Tensor:
 
 
 def _maximize_loss(apgd: Any, model: UnitModel) -> Tensor:
-    """Return APGD's highest-loss point. Its first misclassified one may be an unlucky draw."""
+    """Return APGD's highest-loss point. Its first misclassified one may be due to noise."""
     start, y = model.unit_inputs, model.unit_labels
     apgd.init_hyperparam(start)
     apgd.y_target = model(start).scatter(1, y[:, None], -torch.inf).argmax(1)
     best: Tensor = apgd.attack_single_run(start.clone(), y)[0]
     return best
-
-
-def _build_unscaled_dlr_loss(attack: Any) -> Loss:
-    """DLR divides by the third and fourth logits, which only sets its scale."""
-
-    def loss(logits: Tensor, y: Tensor) -> Tensor:
-        return target_margin(logits, torch.stack([y, attack.y_target], 1))
-
-    return loss

@@ -130,10 +130,6 @@ class MaskingDetector:
         )
         return is_constant or any(zero_flags)
 
-    def record_extrema(self, gradient_extrema: list[Tensor]) -> None:
-        if gradient_extrema:
-            self.non_finite |= not bool(torch.stack(gradient_extrema).isfinite().all())
-
     def probe_large_eps(self, robust_batch: Batch) -> None:
         """Attack a few samples with an eps at which every attack should succeed."""
         threat, batch = robust_batch.threat, robust_batch[:_PROBE_SIZE]
@@ -166,50 +162,53 @@ class MaskingDetector:
                 setattr(self, name, combine(getattr(self, name), value))
 
     def format_warnings(self, sample_count: int) -> tuple[str, ...]:
-        messages = []
-        if self.no_gradient:
-            messages.append(
+        checks = [
+            (
+                self.no_gradient,
                 "The model has no gradient with respect to its input, so no white-box attack ran "
                 "and the robust accuracy is too high. Remove torch.no_grad(), .detach() or integer "
-                "casts from the model, or give that step a straight-through gradient."
-            )
-        if self.traits.quantizes:
-            messages.append(
+                "casts from the model, or give that step a straight-through gradient.",
+            ),
+            (
+                self.traits.quantizes,
                 "The model has steps with no gradient, such as rounding, so it was also attacked "
-                "through a straight-through estimate. An attack written for it may be stronger."
-            )
-        if self.zero_gradient_count:
-            messages.append(
+                "through a straight-through estimate. An attack written for it may be stronger.",
+            ),
+            (
+                self.zero_gradient_count,
                 f"The gradient was zero on {self.zero_gradient_count} of {sample_count} samples, "
                 "which disables white-box attacks without making the model robust. Look for "
-                "saturated activations and inactive units."
-            )
-        if self.non_finite:
-            messages.append(
+                "saturated activations and inactive units.",
+            ),
+            (
+                self.non_finite,
                 "The model gave NaN outputs or non-finite gradients, which attacks cannot follow. "
-                "Check its weights, and evaluate in float32."
-            )
-        if self.traits.randomized:
-            messages.append(
+                "Check its weights, and evaluate in float32.",
+            ),
+            (
+                self.traits.randomized,
                 "The model gives different outputs for the same input. Attacks averaged "
-                f"{GRADIENT_DRAWS} gradients, and each accuracy is a mean over {FINAL_DRAWS} draws."
-            )
-        if len(self.predicted_classes) == 1 < len(self.label_classes):
-            messages.append(
+                f"{GRADIENT_DRAWS} gradients, and each accuracy is a mean over {FINAL_DRAWS} draws.",
+            ),
+            (
+                len(self.predicted_classes) == 1 < len(self.label_classes),
                 "The model gives every sample the same class, so its accuracy is only that "
-                "class's frequency. Train it for longer, or with a smaller eps."
-            )
-        messages.extend(
-            f"{name} fooled the model on {count} of {sample_count} samples that were robust to the "
-            "white-box attacks, without the model's gradients. They are misleading, and a "
-            "longer attack would lower the robust accuracy further."
-            for name, count in self.gradient_free_successes.items()
-            if count > max(1, _MAX_GRADIENT_FREE_RATE * sample_count)
-        )
-        if self.large_eps_robust_count:
-            messages.append(
+                "class's frequency. Train it for longer, or with a smaller eps.",
+            ),
+            *(
+                (
+                    count > max(1, _MAX_GRADIENT_FREE_RATE * sample_count),
+                    f"{name} fooled the model on {count} of {sample_count} samples that were "
+                    "robust to the white-box attacks, without the model's gradients. They are "
+                    "misleading, and a longer attack would lower the robust accuracy further.",
+                )
+                for name, count in self.gradient_free_successes.items()
+            ),
+            (
+                self.large_eps_robust_count,
                 f"Accuracy does not fall to zero as eps grows: {self.large_eps_robust_count} of "
                 f"{self.probed_count} samples were robust to an attack that may replace the whole "
-                "input. Either the gradients are misleading, or the model ignores its input."
-            )
-        return tuple(messages)
+                "input. Either the gradients are misleading, or the model ignores its input.",
+            ),
+        ]
+        return tuple(message for has_failed, message in checks if has_failed)

@@ -21,7 +21,7 @@ class DisplayableFigure(Figure):
 def plot_curve(
     points: dict[float, float], label: str, score_name: str, title: str, path: str | Path | None
 ) -> Figure:
-    figure = _create_figure(5, 3.5)
+    figure = DisplayableFigure((5, 3.5), layout="constrained")
     axes = figure.subplots()
     scale = 100 if score_name == "accuracy" else 1
     axes.plot(list(points), [scale * score for score in points.values()], marker="o")
@@ -45,7 +45,7 @@ def plot_examples(
         )
     clean, adversarial = clean.float(), adversarial.float()
     low, high = min(float(clean.min()), 0), max(float(clean.max()), 1)
-    figure = _create_figure(1.7 * len(clean), 5.4)
+    figure = DisplayableFigure((1.7 * len(clean), 5.4), layout="constrained")
     grid = figure.subplots(3, len(clean), squeeze=False)
     for column, x0, x, label, prediction in zip(
         grid.T, clean, adversarial, labels, predictions, strict=True
@@ -64,10 +64,6 @@ def plot_examples(
             axes.set_title(textwrap.fill(title, 22, max_lines=2), fontsize=9, parse_math=False)
             axes.set_axis_off()
     return _save_figure(figure, path)
-
-
-def _create_figure(width: float, height: float) -> Figure:
-    return DisplayableFigure((width, height), layout="constrained")
 
 
 def _save_figure(figure: Figure, path: str | Path | None) -> Figure:

@@ -168,20 +168,19 @@ def _build_autoattack_stages(subject: Subject, threat: Threat) -> list[Stage]:
     if subject.labels_per_sample or not counts_labels(subject.task):
         raise ValueError("AutoAttack needs one class label per sample. Use suite='default'.")
     draw_count = GRADIENT_DRAWS if subject.traits.randomized else 1
-    members = (
-        AutoAttackMember(name, subject.model, threat, subject.class_count, draw_count)
+    stages = [
+        Stage(
+            name,
+            [AutoAttackMember(name, subject.model, threat, subject.class_count, draw_count)],
+            threat,
+            "black-box" if name == "Square" else "white-box",
+        )
         for name in MEMBERS
-    )
-    *white_box, square = members
-    stages = [Stage(member.name, [member], threat) for member in white_box]
-    if subject.traits.randomized:
-        return stages[:2]  # FAB and Square decide on single draws
-    if subject.is_image:
-        return [*stages, Stage(square.name, [square], threat, "black-box")]
-    return [
-        *stages,
-        Stage("random search", [RandomSearch(subject.model, threat, 100)], threat, "black-box"),
     ]
+    if not subject.is_image:
+        search = RandomSearch(subject.model, threat, 100)
+        stages[-1] = Stage("random search", [search], threat, "black-box")
+    return stages[:2] if subject.traits.randomized else stages  # FAB and Square use single draws
 
 
 def build_extra_stages(
@@ -189,15 +188,15 @@ def build_extra_stages(
     model: nn.Module,
     threat: Threat,
     layer: nn.Module | None,
-    is_plain: bool = True,
+    has_one_label: bool = True,
 ) -> list[Stage]:
     """The user's own attacks, whose results are projected into `threat`.
 
-    `is_plain` is whether the task is classification with one label per sample.
+    `has_one_label` is whether the task is classification with one label per sample.
     """
     if not isinstance(attacks, Sequence):
         raise TypeError("attacks takes a list, as attacks=[torchattacks.CW(model)].")
-    return [_build_extra_stage(attack, model, threat, layer, is_plain) for attack in attacks]
+    return [_build_extra_stage(attack, model, threat, layer, has_one_label) for attack in attacks]
 
 
 def number_repeated_names(stages: Sequence[Stage]) -> list[Stage]:
@@ -209,7 +208,7 @@ def number_repeated_names(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _build_extra_stage(
-    attack: Any, model: nn.Module, threat: Threat, layer: nn.Module | None, is_plain: bool
+    attack: Any, model: nn.Module, threat: Threat, layer: nn.Module | None, has_one_label: bool
 ) -> Stage:
     name = getattr(attack, "__name__", type(attack).__name__)
     if getattr(attack, "layer", None) is not layer:
@@ -235,7 +234,7 @@ def _build_extra_stage(
     if not transfer or own.normalization is None:
         own = resolve_threat(own, None, threat.normalization)
     # A custom loss expects the model's own output and the caller's labels.
-    fits_layout = is_plain or potency.loss in CLASS_LOSSES
+    fits_layout = has_one_label or potency.loss in CLASS_LOSSES
     if not transfer and not own.targeted and own.norm == threat.norm and fits_layout:
         return Stage(name, [potency], threat)
     return Stage(

@@ -1,7 +1,7 @@
 """The counts of an evaluation, summed over batches and processes."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ class Totals:
     passes: int = 0
     counts: Tensor | None = None
     stages: dict[tuple[int, int], AttackStatistics] = field(default_factory=dict)
-    per_attack: dict[str, float] = field(default_factory=dict)
+    per_attack: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     masking: MaskingDetector = field(default_factory=MaskingDetector)
     examples: list[Examples] = field(default_factory=list)
     start_time: float = field(default_factory=time.perf_counter)
@@ -64,9 +64,6 @@ class Totals:
             seconds=total.seconds + added.seconds,
         )
 
-    def add_attack_alone(self, name: str, robust_count: float) -> None:
-        self.per_attack[name] = self.per_attack.get(name, 0) + robust_count
-
     def merge_results(self, other: Totals) -> None:
         """Add the totals of `other`, which evaluated other samples."""
         if other.counts is not None:
@@ -76,13 +73,14 @@ class Totals:
         for key, statistics in other.stages.items():
             self.add_stage(key, statistics)
         for name, robust_count in other.per_attack.items():
-            self.add_attack_alone(name, robust_count)
+            self.per_attack[name] += robust_count
 
     def to_state(self) -> dict[str, Any]:
         """Return all but the examples, as JSON data."""
         masking = {k: sorted(v) if isinstance(v, set) else v for k, v in vars(self.masking).items()}
         return {
-            **{name: getattr(self, name) for name in ("input_count", "passes", "per_attack")},
+            **{name: getattr(self, name) for name in ("input_count", "passes")},
+            "per_attack": dict(self.per_attack),
             "counts": None if self.counts is None else self.counts.tolist(),
             "stages": [[*key, *astuple(statistics)] for key, statistics in self.stages.items()],
             "masking": masking | {"traits": asdict(self.masking.traits)},
@@ -101,7 +99,7 @@ class Totals:
             state["passes"],
             torch.tensor(state["counts"], dtype=torch.float64, device="cpu"),
             {(i, j): AttackStatistics(*values) for i, j, *values in state["stages"]},
-            dict(state["per_attack"]),
+            defaultdict(float, state["per_attack"]),
             MaskingDetector(**masking),
             start_time=time.perf_counter() - state["seconds"],
         )
