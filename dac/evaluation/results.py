@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 lazy from matplotlib.figure import Figure
-lazy from scipy.stats import binomtest, t
+lazy from scipy.stats import norm, t
 
 from dac.evaluation.examples import Examples
 from dac.evaluation.markup import format_html_table
@@ -74,6 +74,7 @@ class Evaluation:
     examples: Examples | None = field(default=None, repr=False, compare=False)
     per_attack: dict[str, float] = field(default_factory=dict, hash=False)
     _deviations: tuple[float, ...] | None = field(default=None, repr=False)  # clean and robust
+    _is_per_position: bool = field(default=False, repr=False)  # accuracy per pixel or token
 
     @property
     def clean_accuracy(self) -> float:
@@ -160,8 +161,8 @@ class Evaluation:
         """One sample's labels are correlated, so each sample is one trial."""
         count = self.samples
         if self._deviations is None:
-            low, high = binomtest(round(mean * count), count).proportion_ci(method="wilson")
-            return float(low), float(high)
+            rate = mean if self._is_per_position else round(mean * count) / count
+            return _compute_wilson_interval(rate, count)
         factor = float(t.ppf(0.975, count - 1)) / math.sqrt(count - 1) if count > 1 else None
         radius = math.inf if factor is None else factor * self._deviations[index]
         return mean - radius, mean + radius
@@ -221,6 +222,15 @@ def _get_accuracy[T](result: Evaluation | Curve, score: T) -> T:
             "robust_score or a curve's scores."
         )
     return score
+
+
+def _compute_wilson_interval(rate: float, trial_count: int) -> tuple[float, float]:
+    """SciPy's `binomtest` takes only an integer number of successes."""
+    z = float(norm.ppf(0.975))
+    denominator = 2 * (trial_count + z**2)
+    center = (2 * trial_count * rate + z**2) / denominator
+    radius = z / denominator * math.sqrt(4 * trial_count * rate * (1 - rate) + z**2)
+    return 0.0 if rate == 0 else center - radius, 1.0 if rate == 1 else center + radius
 
 
 def _format_score(score_name: str, score: float) -> str:

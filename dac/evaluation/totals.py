@@ -157,6 +157,7 @@ class Totals:
                 name: sign * total / label_count for name, total in self.per_attack.items()
             },
             _deviations=deviations,
+            _is_per_position=label_count != self.input_count and not isinstance(task, MultiLabel),
         )
 
     def _add_counts(self, counts: Tensor, input_count: int) -> None:

@@ -98,6 +98,9 @@ def test_accuracy_per_position_equals_closed_form(kind):
     result = dac.evaluate(model, x, y.byte(), eps=EPS, ignore_index=255)
     assert (result.samples, result.label_count) == (len(x), robust.numel())
     assert 0 < result.robust == robust.sum() < result.correct == robust.numel()
+    for bound in result.robust_interval:  # Wilson's bounds solve the score test's equation
+        standard_error = (bound * (1 - bound) / len(x)) ** 0.5
+        assert abs(result.robust_accuracy - bound) == pytest.approx(1.959964 * standard_error)
 
 
 @pytest.mark.parametrize("make", [dac.PGD, torchattacks.FGSM, torchattacks.CW])
