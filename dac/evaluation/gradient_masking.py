@@ -188,7 +188,8 @@ class MaskingDetector:
             (
                 self.traits.randomized,
                 "The model gives different outputs for the same input. Attacks averaged "
-                f"{GRADIENT_DRAWS} gradients, and each accuracy is a mean over {FINAL_DRAWS} draws.",
+                f"{GRADIENT_DRAWS} gradients, and each accuracy is a mean over "
+                f"{FINAL_DRAWS} draws.",
             ),
             (
                 len(self.predicted_classes) == 1 < len(self.label_classes),
