@@ -3,8 +3,8 @@
 from dac import criteria, losses, objectives, rules, schedules, tasks
 from dac._attack_loop.runner import run_attack
 from dac._torch_utils.freezing import frozen
+from dac._torch_utils.hooks import count_passes
 from dac._torch_utils.outputs import extract_logits
-from dac._torch_utils.pass_counter import count_passes
 from dac._torch_utils.rng import fork_rng
 from dac.attacks.pgd import PGD
 from dac.attacks.third_party import Rerun

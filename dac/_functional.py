@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 
+from dac._torch_utils.hooks import edit_output
 from dac._torch_utils.inputs import InputStructure
 from dac._torch_utils.labels import ignore_invalid_labels
-from dac._torch_utils.layer_hooks import edit_output
 from dac._torch_utils.norms import broadcast_per_sample, clamp_divisor, flatten_samples
 from dac.losses import MIN_LOG_ODDS, Loss, cross_entropy
 from dac.memory_format import call_channels_last

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dac._attack_loop.runner import AttackRunner, BatchOptions
+from dac._torch_utils.hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.inputs import InputKey
-from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.model_wrappers import disable_compilation, gather_statistics
 from dac._torch_utils.rng import derive_seed
 from dac._torch_utils.validation import StaleModelDetector, check_model

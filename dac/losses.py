@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dac._torch_utils.constants import upload_constant
 from dac._torch_utils.labels import IGNORED, align_labels, to_class_indices
 from dac._torch_utils.norms import flatten_samples
+from dac._torch_utils.transfers import upload_constant
 
 type Loss = Callable[[Tensor, Any], Tensor]
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dac._torch_utils.constants import upload_constant
 from dac._torch_utils.norms import NORMS, Norm, NormName, Radius, round_within_radius
+from dac._torch_utils.transfers import upload_constant
 
 type PerFeature = float | Tensor
 """A number, or a tensor that broadcasts over one sample."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dac._torch_utils.deferred_checks import Check, check_now
 from dac._torch_utils.inputs import move_tensors
 from dac._torch_utils.labels import check_labels, ignore_invalid_labels
 from dac._torch_utils.outputs import check_not_probabilities
+from dac._torch_utils.transfers import Check, check_now
 from dac.batch import Tally
 from dac.threats import Threat, describe_unit_error
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dac._torch_utils.pass_counter import register_pass_hook
+from dac._torch_utils.hooks import register_pass_hook
 from dac.batch import Batch
 from dac.potency import Potency
 from dac.stopping import StoppingPolicy

@@ -19,13 +19,13 @@ from dac._attack_loop.attack_replay import AttackReplay
 from dac._attack_loop.lockstep import Lockstep, get_lockstep, run_in_lockstep
 from dac._attack_loop.loop import StopRecord, create_stop_record, run_attack_loop
 from dac._functional import ModelCall, run_pgd
-from dac._torch_utils.deferred_checks import Check, DeferredChecks, check_now
 from dac._torch_utils.freezing import FrozenScope
+from dac._torch_utils.hooks import capture_output
 from dac._torch_utils.inputs import InputKey, LabelledBatch, move_tensors, parse_batch
 from dac._torch_utils.labels import IGNORED, is_multi_hot
-from dac._torch_utils.layer_hooks import capture_output
 from dac._torch_utils.model_wrappers import get_model_device, unwrap_ddp
 from dac._torch_utils.rng import RandomSource, draw_seed
+from dac._torch_utils.transfers import Check, DeferredChecks, check_now
 from dac._torch_utils.validation import check_count
 from dac.batch import Batch, Tally
 from dac.memory_format import prefers_channels_last

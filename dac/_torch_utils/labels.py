@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dac._torch_utils.deferred_checks import Check
 from dac._torch_utils.outputs import TASK_REMEDY
+from dac._torch_utils.transfers import Check
 
 IGNORED = -100  # the label that torch's cross-entropy ignores
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from dac._attack_loop.runner import AttackRunner, BatchOptions
+from dac._torch_utils.hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.labels import IGNORED
-from dac._torch_utils.layer_hooks import check_has_no_layer, perturb_output
 from dac._torch_utils.model_wrappers import disable_compilation
 from dac._torch_utils.norms import NormName, broadcast_per_sample
 from dac._torch_utils.rng import derive_seed, draw_seed
