@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,10 +42,6 @@ class RandomSource:
     def integer(self, end: int) -> int:
         """An integer in `range(end)`, drawn on the host."""
         return self._host_generator.randrange(end)
-
-    def fork_global_rng(self) -> AbstractContextManager[None]:
-        """Seed the global generators from this source, for code that takes no generator."""
-        return fork_rng(self.device, seed=None if self.seed is None else self.integer(2**62))
 
     def get_state(self) -> list[Any]:
         """Return the state of both generators, as JSON data."""

@@ -12,7 +12,7 @@ from torch import nn
 from dac._attack_loop.lockstep import run_in_lockstep
 from dac._attack_loop.runner import BatchOptions
 from dac._torch_utils.freezing import FrozenScope
-from dac._torch_utils.inputs import InputKey, LabelledBatch
+from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.labels import IGNORED
 from dac._torch_utils.validation import check_count, check_model
 from dac.evaluation.accumulator import EvaluationAccumulator
@@ -143,13 +143,8 @@ def robustness_curve(
     progress: bool = True,
 ) -> Curve:
     """`evaluate` at each of several `eps`. A sample fooled at one is not attacked at the next."""
-    radii = eps if isinstance(eps, Iterable) else ()
-    threats = [
-        *{
-            _build_threat(r, norm, resolve_bounds(bounds, layer), normalization, eight_bit)
-            for r in radii
-        }
-    ]
+    radii, bounds = eps if isinstance(eps, Iterable) else (), resolve_bounds(bounds, layer)
+    threats = [*{_build_threat(r, norm, bounds, normalization, eight_bit) for r in radii}]
     if not threats:
         raise ValueError("eps must list the budgets to try, as eps=[2 / 255, 4 / 255, 8 / 255].")
     threats.sort(key=lambda threat: threat.max_eps)
@@ -230,16 +225,11 @@ def _run_evaluation(
     skipped_count: int = 0,
 ) -> Totals:
     options, batch_size = accumulator.options, accumulator.batch_size
-    batches: Iterable[LabelledBatch]
-    if is_whole := is_single_batch(x, y):
-        batches = [whole := read_batch(x, y, options)]
-        sample_count: int | None = whole.size
-    else:
-        batches = read_batches(x, batch_size, options, accumulator.seed)
-        sample_count = count_samples(x)
+    whole = read_batch(x, y, options) if is_single_batch(x, y) else None
+    batches = [whole] if whole else read_batches(x, batch_size, options, accumulator.seed)
     resized = resize_batches(batches, batch_size * shard.process_count)
     has_collectives = shard.process_count > 1 and isinstance(options.task, ModelLoss)
-    stage = StageProgress("Evaluating", sample_count)
+    stage = StageProgress("Evaluating", whole.size if whole else count_samples(x))
 
     def on_stage(name: str) -> None:
         stage.description = f"Evaluating ({name})"
@@ -248,7 +238,7 @@ def _run_evaluation(
         show_progress(stage, progress and not shard.rank),
         run_in_lockstep(FrozenScope(accumulator.model, options.layer), has_collectives) as lockstep,
     ):
-        if is_whole:
+        if whole:
             accumulator.validate(whole)
         elif lockstep and (first := next(resized, None)):
             accumulator.validate(first)  # a process that gets no rows has this pass to repeat
