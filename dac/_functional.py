@@ -200,7 +200,8 @@ def run_pgd(
     """
     threat = threat if eps is threat.eps else threat.replace_eps(eps)
     run_model, project = partial(call, structure, y), build_projection(threat, x0, mask)
-    x, extrema = x0 if noise is None else project(x0 + noise), []
+    x = x0 if noise is None else project(x0 + noise)
+    extrema: list[Tensor] = []
     for index, step_size in enumerate(step_sizes):
         output, backward = differentiate(run_model, threat.to_inputs(x0, x, dtype))
         if index == 0:

@@ -32,7 +32,7 @@ class AttackReplay:
     """The graphs of one attack object."""
 
     def __init__(self) -> None:
-        self._replay = Replay(lambda attack, *tensors: attack.run(*tensors))
+        self._replay = Replay[_Result](lambda attack, *tensors: attack.run(*tensors))
 
     def __call__(
         self, batch: Batch, plan: StepPlan, scope: FrozenScope, threat: Threat, compiles: bool
@@ -50,10 +50,10 @@ class AttackReplay:
             with scope:
                 return function(*constants, replace(structure, leaves=leaves), *tensors)
 
-        noise, step_sizes = plan
+        noise, planned_sizes = plan
         eps, *step_sizes = (
             size if isinstance(size, Tensor) else batch.x0.new_full((), size)
-            for size in (batch.eps, *step_sizes)
+            for size in (batch.eps, *planned_sizes)
         )
         tensors = batch.structure.leaves, batch.x0, batch.y, batch.mask, eps, noise, step_sizes
         if compiles:
@@ -66,6 +66,9 @@ class AttackReplay:
 
     @cached_property
     def _compiled(self) -> Callable[..., _Result]:
-        return torch.compile(
-            run_pgd, fullgraph=True, recompile_limit=_MAX_COMPILATION_COUNT, isolate_recompiles=True
-        )
+        # The overloads of torch.compile omit these two parameters.
+        options: dict[str, Any] = {
+            "recompile_limit": _MAX_COMPILATION_COUNT,
+            "isolate_recompiles": True,
+        }
+        return torch.compile(run_pgd, fullgraph=True, **options)

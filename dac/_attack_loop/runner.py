@@ -156,10 +156,19 @@ class AttackRunner:
                     result = self._replay(batch, plan, scope, threat, options.replay == "compile")
                 with scope:
                     if plan:
-                        constants = batch.call, batch.loss, batch.threat, batch.dtype
-                        tensors = batch.structure, batch.x0, batch.y, batch.mask, batch.eps
                         with lockstep.allow_passes() if lockstep else nullcontext():
-                            pixels, output, extrema = result or run_pgd(*constants, *tensors, *plan)
+                            pixels, output, extrema = result or run_pgd(
+                                batch.call,
+                                batch.loss,
+                                batch.threat,
+                                batch.dtype,
+                                batch.structure,
+                                batch.x0,
+                                batch.y,
+                                batch.mask,
+                                batch.eps,
+                                *plan,
+                            )
                         batch.tally.passes += len(batch) * len(plan[1])
                         batch.tally.record_output(output)
                         batch.tally.gradient_extrema += extrema

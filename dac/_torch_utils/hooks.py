@@ -42,7 +42,7 @@ def edit_output(layer: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[
 
 def capture_output(layer: nn.Module, run_model: Callable[[], object], stops_early: bool) -> Tensor:
     """Return the output of `layer` in `run_model()`. `stops_early` skips the later layers."""
-    captured = []
+    captured: list[Tensor] = []
 
     def capture(output: Tensor) -> Tensor:
         captured.append(output.detach().clone())
@@ -76,7 +76,7 @@ def perturb_output(layer: nn.Module | None, x: Any, result: Any) -> Iterator[Any
                 f"The perturbation has shape {tuple(result.shape)}, but the output of layer= has "
                 f"{tuple(output.shape)}. In the block, pass the model only the yielded inputs."
             )
-        return (output + result.to(output.device)).to(output.dtype)
+        return output.add(result.to(output.device)).to(output.dtype)
 
     with edit_output(layer, add_perturbation):
         yield x

@@ -135,7 +135,8 @@ def _get_shapes(output: Any) -> dict[Any, tuple[int, ...]]:
 
 
 def _find_ancestors(tensor: Tensor) -> set[Any]:
-    ancestors, pending = {None}, {tensor.grad_fn} - {None}
+    ancestors: set[Any] = {None}
+    pending: set[Any] = {tensor.grad_fn} - {None}
     while pending := {parent for node in pending for parent, _ in node.next_functions} - ancestors:
         ancestors |= pending
     return ancestors

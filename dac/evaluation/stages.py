@@ -59,7 +59,7 @@ def compute_scores(batch: Batch, output: Tensor) -> Tensor:
     """
     task = batch.task
     if counts_labels(task):
-        return ((batch.y != IGNORED) & ~find_errors(output, batch.y)).float()
+        return find_errors(output, batch.y).logical_not().logical_and(batch.y != IGNORED).float()
     scores = task.compute_score(output, batch.y).detach().to(batch.x.dtype)
     if scores.shape != (len(batch),):
         raise ValueError(

@@ -147,7 +147,9 @@ def _build_score_stages(subject: Subject, threat: Threat) -> list[Stage]:
 
     # The score comes last, because it may have no gradient, which ends a stage.
     has_own_score = type(task).compute_score is not Task.compute_score
-    losses: list[Loss] = [task.compute_loss, compute_score_loss][: 1 + has_own_score]
+    losses: list[Loss] = (
+        [task.compute_loss, compute_score_loss] if has_own_score else [task.compute_loss]
+    )
     restarts = [momentum(20, loss, random_start=True) for loss in losses for _ in range(2)]
     search = RandomSearch(subject.model, threat, 100, compute_score_loss)
     return [
