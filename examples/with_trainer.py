@@ -21,7 +21,7 @@ model = AutoModelForImageClassification.from_config(config)
 arguments = TrainingArguments(
     "checkpoints",
     max_steps=120,
-    learning_rate=2e-2,
+    learning_rate=1e-2,
     per_device_train_batch_size=32,
     gradient_accumulation_steps=2,
     dataloader_pin_memory=False,

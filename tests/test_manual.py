@@ -95,7 +95,8 @@ def test_each_pretrained_example_attacks_its_model(example):
 def test_each_task_example_improves_its_score_under_attack(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(example))
-    before, after, sign = names["before"], names["after"], 2 * names["task"].higher_is_better - 1
+    before, after = names["before"], names["after"]
+    sign = 1 if names["task"].higher_is_better else -1
     assert sign * before.robust_score < sign * before.clean_score
     assert sign * before.robust_score < sign * after.robust_score
 

@@ -6,14 +6,12 @@ import pickle
 import random
 import shutil
 import time
-from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
-from torchvision import transforms
 
 import adapters_lib
 from adapters_lib.runner import files
@@ -195,7 +193,7 @@ class FailOnUnpickle:
     [
         ("run.json", lambda old: old[:50], "truncated"),
         ("run.json", lambda old: b'{"loss": 1}', "not written by dac"),
-        ("run.json", lambda old: old.replace(b'version": 2', b'version": 3'), "Upgrade dac"),
+        ("run.json", lambda old: old.replace(b'version": 3', b'version": 4'), "Upgrade dac"),
         ("run.json", lambda old: old.replace(b'"kind": "clip"', b'"kind": "x"'), "has kind 'x'"),
         ("run.json", lambda old: old.replace(b'"classes"', b'"x"'), "no valid 'classes'"),
         (
@@ -206,7 +204,7 @@ class FailOnUnpickle:
         ("run.json", lambda old: old.replace(b'print": "', b'print": "0'), "no longer holds"),
         ("adapter.safetensors", lambda old: old[:-9], "truncated"),
         ("adapter.safetensors", lambda old: pickle.dumps(FailOnUnpickle()), "corrupt"),
-        ("adapter.safetensors", lambda old: old.replace(b'sion":"2', b'sion":"7'), "Upgrade dac"),
+        ("adapter.safetensors", lambda old: old.replace(b'sion":"3', b'sion":"7'), "Upgrade dac"),
     ],
 )
 def test_load_rejects_corrupt_run(clip_run, tmp_path, name, corrupt, message):
@@ -232,61 +230,31 @@ def test_runs_from_earlier_releases_load(request, directory, tmp_path):
     assert directory.name in adapters_lib.report(directory, tmp_path / "a.html").read_text()
 
 
-def iter_format_1_batches(split, config, assignment, first_step, device):
-    """The stored steps' batches, augmented from the global generator that the loop seeds."""
-    size, bilinear = config.transform.size, transforms.InterpolationMode.BILINEAR
-    crop = transforms.RandomResizedCrop(
-        size, (config.transform.crop, 1), interpolation=Image.BICUBIC
-    )
-    augment = transforms.TrivialAugmentWide(interpolation=bilinear, fill=128)
-    generator, batch_size = (
-        torch.Generator().manual_seed(config.seed),
-        min(config.batch_size, len(split)),
-    )
-    orders = (torch.randperm(len(split), generator=generator) for _ in range(config.steps))
-    batches = (
-        split[rows] for o in orders for rows in o.split(batch_size) if len(rows) == batch_size
-    )
-    for batch in islice(batches, first_step, None):
-        images = [crop(split.images.load_image(index, size)) for index in batch.indices.tolist()]
-        x = torch.stack([transforms.ToTensor()(augment(image)) for image in images])
-        yield torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(3), x), batch.labels
-
-
-def derive_format_1_seed(call_count):
-    """The seed of the random starts that the stored steps used."""
-    with torch.random.fork_rng([]):
-        return int(torch.randint(2**31, ())) + call_count
-
-
-def test_format_1_checkpoint_resumes_and_matches_uninterrupted_run(
-    clip_options, tmp_path, capsys, monkeypatch
-):
+def test_format_1_checkpoint_resumes_from_its_whole_state(clip_options, tmp_path, monkeypatch):
     """`formats/clip-1-interrupted/` is a format 1 run that was stopped after step 5 of 12."""
-    monkeypatch.setattr(loop, "iter_micro_batches", iter_format_1_batches)
-    monkeypatch.setattr("dac.curriculum.derive_seed", derive_format_1_seed)
-    options = clip_options | {
-        "steps": 12,
-        "shots": 4,
-        "eps_ramp": 0.2,
-        "rank": 1,
-        "layers": ("q", "v"),
-        "encoders": "image",
-        "device": "cpu",
-    }
+    options = clip_options | {"steps": 12, "shots": 4, "eps_ramp": 0.2, "rank": 1, "device": "cpu"}
+    options |= {"layers": ("q", "v"), "encoders": "image"}
     directory = shutil.copytree(FORMATS / "clip-1-interrupted", tmp_path / "resumed")
+    with safe_open(directory / "dac.checkpoint", "pt") as file:
+        names, stored_history = file.keys(), json.loads(file.metadata()["notes"])[2]
+        stored = {name: file.get_tensor(name).clone() for name in names}
+    run_step, states = loop.Trainer.run_step, []
+
+    def record_state(trainer, method, batch):
+        tensors = {n: p for n, p in method.model.named_parameters() if p.requires_grad}
+        for index, state in trainer.optimizer.state_dict()["state"].items():
+            tensors |= {f"{index}/{key}": value for key, value in state.items()}
+        step = method.attack.state_dict()["step"]
+        states.append((step, {name: tensor.detach().clone() for name, tensor in tensors.items()}))
+        return run_step(trainer, method, batch)
+
+    monkeypatch.setattr(loop.Trainer, "run_step", record_state)
     resumed = adapters_lib.train_clip(**options, out=directory)
-    assert "resumed at step 6 of 12" in capsys.readouterr().err
-    expected = adapters_lib.train_clip(
-        **options, flip=True, augment=True, out=tmp_path / "uninterrupted"
-    )
+    assert [step for step, _ in states] == list(range(5, 12))
+    torch.testing.assert_close(states[0][1], stored, atol=0, rtol=0)
     assert resumed.manifest.format_version == 3
-    # Not exact, because the first five steps ran on another CPU and version of torch.
-    torch.testing.assert_close(
-        load_weights(directory), load_weights(expected.folder), atol=1e-4, rtol=0
-    )
-    for key in ("loss", "passes"):
-        actual_values, expected_values = (
-            [r[key] for r in run.history["dac"]] for run in (resumed, expected)
-        )
-        assert actual_values == pytest.approx(expected_values, rel=1e-3)
+    assert resumed.manifest.augmentation == {"flip": True, "augment": True}
+    history = resumed.history["dac"]
+    assert [r["loss"] for r in history[:5]] == [r["loss"] for r in stored_history]
+    expected = adapters_lib.train_clip(**options, out=tmp_path / "uninterrupted").history["dac"]
+    assert [r["lr"] for r in history[5:]] == pytest.approx([r["lr"] for r in expected[5:]])

@@ -80,7 +80,7 @@ def test_training_warning_outlasts_an_interruption_and_is_beside_each_figure(opt
         adapters_lib.train_classifier(**options)
     run = adapters_lib.train_classifier(**options)
     text = run.metrics["training"]["dac"]["warnings"][0]
-    assert "reached only" in text
+    assert "Training is at only" in text
     later = adapters_lib.evaluate(run, model=build_network, suite="pgd20", samples=1)
     assert text == run.metrics["evaluation"]["warnings"][0] == later["warnings"][0]
     assert text in read_table(run, tmp_path)[0]["warnings"]
