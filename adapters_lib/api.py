@@ -38,7 +38,7 @@ def train_classifier(**options: Any) -> Run | list[Run]:
     """`dac train`: train or resume, then evaluate. Return the finished run.
 
     Here and in the functions below, `model` may also be the function itself, or a module to copy,
-    and `data` a torch or Hugging Face dataset. A list as `seed` or `method` gives a list of runs.
+    and `data` a torch or Hugging Face dataset. A list of values gives a list of runs.
     """
     if not callable(model := options.get("model")):
         return _train(ClassifierConfig, options)
@@ -171,7 +171,8 @@ def _train(
 
 def _import_data(options: dict[str, Any], run: StrPath | Run | None = None) -> dict[str, Any]:
     """Replace a dataset object by a directory. Its unnamed labels index the classes of `run`."""
-    if isinstance(options.get("data"), str | Path | None):
+    sources = value if isinstance(value := options.get("data"), list | tuple) else [value]
+    if sources and all(isinstance(source, str | Path | None) for source in sources):
         return options
     classes = Run.open(_get_directory(run)).manifest.classes if run else ()
     return options | {"data": data.import_dataset(options["data"], classes)}

@@ -219,7 +219,7 @@ def run_pgd(
 
 def take_step(threat: Threat, x0: Tensor, x: Tensor, direction: Tensor, size: Any) -> Tensor:
     """Return `x` after one step of steepest ascent in the norm of `threat`, before projection."""
-    if threat.norm == "l1":
+    if threat.norm in ("l1", "patch"):
         # The steepest L1 step is one coordinate, which the box clips. A Frank-Wolfe step
         # spreads over as many as it needs.
         eps: Any = threat.eps

@@ -29,7 +29,7 @@ class Threat:
     Args:
         eps: The ball's radius, in pixels. None means no ball: a minimum-norm attack. In
             L-infinity it may be a tensor that broadcasts over one sample; zero fixes a feature.
-        norm: "linf", "l2" or "l1".
+        norm: "linf", "l2", "l1", or "patch" for any change in one square of `eps` pixels a side.
         bounds: The lowest and highest valid pixel, as numbers or as tensors that broadcast over
             one sample, or None for unbounded inputs.
         targeted: The attack moves towards the labels that it is given, not away from them.
@@ -71,6 +71,10 @@ class Threat:
             raise ValueError(f"{name} must be a finite number >= 0, such as 8 / 255, got {length}.")
         if per_feature and self.norm != "linf":
             raise ValueError(f"{name} can be per feature only with norm='linf'. Pass one number.")
+        if self.norm == "patch" and (largest % 1 or self.bounds is None):
+            raise ValueError(
+                f"A patch needs bounds, and its side in pixels as {name}, got {length}."
+            )
         # An eps may equal the width, for a patch. A call refuses that unless it has a mask.
         if self.norm == "linf" and largest > self.width:
             raise ValueError(
@@ -194,7 +198,7 @@ class Threat:
         """`x`, rounded to grey levels inside the ball if pixels are 8-bit."""
         if not self.eight_bit:
             return x
-        if self.eps is None:
+        if self.eps is None or self.norm == "patch":
             return self.round_to_grey_levels(x)
         if self.norm != "linf":
             return round_within_radius(
@@ -212,7 +216,7 @@ class Threat:
         if dtype == x.dtype and self.normalization is None and not self.eight_bit:
             return x
         x = self.representable(x0, x)
-        if dtype == x.dtype or self.eps is None:
+        if dtype == x.dtype or self.eps is None or self.norm == "patch":
             return self.normalize(x).to(dtype)
 
         def quantize(pixels: Tensor) -> Tensor:
@@ -224,6 +228,15 @@ class Threat:
         nearest = self.normalize(x).to(dtype)
         outside = (self.to_pixels(nearest) - x0).abs() > self.broadcast(self.eps, x0) * (1 + 1e-5)
         return torch.where(outside, nearest.nextafter(self.normalize(x0).to(dtype)), nearest)
+
+
+def build_union(eps: Any, norm: Any, **settings: Any) -> list[Threat]:
+    """Return the threat of one `norm`, or one threat for each of several, each with its `eps`."""
+    if isinstance(norm, str):
+        eps, norm = [eps], [norm]
+    if not isinstance(eps, Sequence) or not len(eps) == len(norm) > 0:
+        raise ValueError(f"eps must have one value for each norm of {norm!r}, got {eps!r}.")
+    return [Threat(*pair, **settings) for pair in zip(eps, norm, strict=True)]
 
 
 def resolve_bounds(bounds: Bounds, layer: object) -> Bounds:

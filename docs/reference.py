@@ -7,13 +7,14 @@ import textwrap
 from annotationlib import Format
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from adapters_lib import api as functions
-from adapters_lib.cli import COMMANDS, format_option_value
+from adapters_lib.cli import COMMANDS
 from adapters_lib.d3.detection.detector import Verdict
 from adapters_lib.d3.model.system import D3
-from adapters_lib.runner.options.sweeps import SWEEP_OPTIONS
+from adapters_lib.flags import format_option_value, list_choices
+from adapters_lib.runner.options.sweeps import UNSWEPT_OPTIONS
 from adapters_lib.runner.storage import Run
 from dac.evaluation.examples import Examples
 
@@ -103,15 +104,14 @@ def options() -> str:
         presets = getattr(model, "presets", {})
         rows = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
         for name, field in model.model_fields.items():
-            positional = name in ("run", "runs", "images")
-            flag = name.upper() if positional else "--" + name.replace("_", "-")
+            flag = name.upper() if name in model.positionals else "--" + name.replace("_", "-")
             default = "required" if field.is_required() else format_option_value(model, name)
             others = (
                 f"{p}: {format_option_value(model, name, v[name])}"
                 for p, v in presets.items()
                 if name in v
             )
-            choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+            choices = ", ".join(f"`{choice}`" for choice in list_choices(field.annotation))
             meaning = f"{field.description}{f' Takes {choices}.' * bool(choices)}"
             if requirements := model.get_requirements(name):
                 meaning += f" Requires {' and '.join(map(str, requirements))}."
@@ -128,16 +128,22 @@ def write_stub() -> str:
             continue
         signature = inspect.signature(function, annotation_format=Format.STRING)
         variants, docstring = [signature], f'"""{inspect.getdoc(function)}\n"""'
-        if signature.return_annotation == "Run | list[Run]":  # a list as `seed` or `method`
+        if signature.return_annotation == "Run | list[Run]":
             single = [
-                p.replace(annotation=p.annotation.split(" | Sequence")[0])
-                if n in SWEEP_OPTIONS
+                p.replace(annotation="float | str | tuple[float | str, ...] | None")
+                if n == "eps"
                 else p
+                for n, p in signature.parameters.items()
+            ]
+            swept = [
+                p
+                if n in UNSWEPT_OPTIONS
+                else p.replace(annotation=f"{p.annotation} | Sequence[Any]")
                 for n, p in signature.parameters.items()
             ]
             variants = [
                 inspect.Signature(single, return_annotation="Run"),
-                signature.replace(return_annotation="list[Run]"),
+                inspect.Signature(swept, return_annotation="list[Run]"),
             ]
         for variant in variants:
             parameters, kinds = [], [p.kind for p in variant.parameters.values()]
@@ -148,14 +154,8 @@ def write_stub() -> str:
             lines += ["@overload"] * (len(variants) > 1)
             lines += [f"def {name}(", *(f"    {text}," for text in parameters)]
             lines += [f") -> {variant.return_annotation}:", textwrap.indent(docstring, "    "), ""]
-            docstring = '"""With a list as `seed` or `method`, return a run for each."""'
+            docstring = '"""With a list of values for an option, return a run for each."""'
     return "\n".join(lines)
-
-
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 def _entry(name: str, member: Any, member_names: list[str]) -> list[str]:

@@ -1,12 +1,12 @@
 """From options to a finished classifier run."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
@@ -16,12 +16,13 @@ from adapters_lib.classifier import serialization
 from adapters_lib.classifier.architecture import compute_architecture_fingerprint
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.classifier.heads import find_heads, initialize_heads, refit_to_batch_statistics
+from adapters_lib.classifier.methods import build_method
 from adapters_lib.classifier.model import ImageClassifier
 from adapters_lib.models import lora, wrapping
 from adapters_lib.models.checkpoints import Checkpoint
 from adapters_lib.runner import data, storage, training
 
-_PROBE_SAMPLES = frozendict(cpu=256, gpu=1000)
+_PROBE_SAMPLES, _GPU_PROBE_SAMPLES = 256, 1000
 _HEAD_SAMPLES, _MIN_HEAD_SHOTS, _MAX_HEAD_SHOTS = 1000, 4, 100
 _WARM_UP = 0.05
 
@@ -31,13 +32,23 @@ def train_classifier(
 ) -> storage.Run:
     """`source` replaces `options.model`, for a function that has no importable name."""
     weights = options.weights and storage.resolve_weights_path(options.weights, False)
-    session = training.Session(options, model=models.resolve_name(options.model), weights=weights)
+    paths = {
+        "weights": weights,
+        "extra_data": options.extra_data and data.resolve_source(options.extra_data),
+    }
+    session = training.Session(options, model=models.resolve_name(options.model), **paths)
     resize = session.config.resize or session.stored_config.get("resize")
     config, context = session.config.model_copy(update={"resize": resize}), session.context
     source = source or models.find_source(config.model)
     _check_options(config, source)
     dataset = session.dataset
-    validation_split, train_split = _split_validation(dataset, options)
+    validation_split, train_split = _split_validation(dataset, config, options.model_fields_set)
+    extra_split = None
+    if config.extra_data:
+        name_lists = dataset.classes, session.class_names
+        extra_split = data.load_extra(
+            config.extra_data, name_lists, [validation_split, dataset.val, dataset.test]
+        )
 
     with context.fork_rng(config.seed):
         model, heads, is_pretrained = _build_model(source, config, train_split, session)
@@ -55,8 +66,19 @@ def train_classifier(
     )
     config = session.resolve_augmentation()
     method = build_method(model.to(context.device), config)
-    training_config = build_training_config(config, model.transform)
-    training_config = replace(training_config, keep_best=bool(validation_split and method.attack))
+    training_config = replace(
+        build_training_config(config, model.transform),
+        keep_best=bool(validation_split and method.attack),
+        extra_split=extra_split,
+    )
+    batch_size = min(training_config.batch_size, len(train_split))
+    if extra_split and not 0 < (count := round(config.extra_ratio * batch_size)) <= min(
+        len(extra_split), batch_size - 1
+    ):
+        raise ValueError(
+            f"--extra-ratio takes {count} of a batch's {batch_size} images from the "
+            f"{len(extra_split)} of --extra-data. Change it, or --batch-size."
+        )
     wrapping.select_memory_format(model)
     test_loader = session.create_loader(dataset.test, model.transform, config.test_samples)
 
@@ -75,7 +97,7 @@ def train_classifier(
         session.train(config.method, method, train_split, training_config, probe)
         serialization.save_model(session, model, source)
         lora.merge_adapters(model.eval())
-        splits = {"trained": train_split, "validated": validation_split}
+        splits = {"trained": train_split, "validated": validation_split, "extra": extra_split}
         evaluation = session.evaluate(model, test_loader) | baseline
         session.finish(model, test_loader, splits, evaluation=evaluation)
 
@@ -83,38 +105,10 @@ def train_classifier(
         model.image_size,
         fingerprint,
         train_and_evaluate,
+        extra_fingerprint=extra_split.compute_fingerprint() if extra_split else "",
         architecture_fingerprint=architecture,
         initial_fingerprint=initial,
     )
-
-
-@dataclass(eq=False, kw_only=True)
-class ClassifierMethod(training.Method):
-    """Cross-entropy on attacked images, TRADES or MART."""
-
-    config: ClassifierConfig
-
-    def compute_loss(
-        self, batch: training.Batch, adversarial: Tensor
-    ) -> tuple[Tensor, training.Metrics]:
-        config, y, smoothing = self.config, batch.y, self.config.label_smoothing
-        if config.objective == "at":
-            logits = self.model(adversarial)
-            loss = functional.cross_entropy(logits, y, label_smoothing=smoothing)
-        else:
-            clean_logits, logits = self.model(torch.cat([batch.x, adversarial])).chunk(2)
-            if smoothing:
-                class_count = logits.shape[1]
-                y = functional.one_hot(y, class_count) * (1 - smoothing) + smoothing / class_count
-            objective = getattr(dac.objectives, config.objective)
-            loss = objective(clean_logits, logits, y, beta=config.beta)
-        return loss, training.compute_metrics(logits, batch.y)
-
-
-def build_method(model: ImageClassifier, config: ClassifierConfig) -> ClassifierMethod:
-    names = {"method", "eps", "steps", "attack", "attack_steps", "replay"}
-    options = config.model_dump(include=names)
-    return ClassifierMethod(model, training.build_curriculum(model, **options), config=config)
 
 
 def build_training_config(
@@ -124,20 +118,19 @@ def build_training_config(
         raise ValueError(f"--shift must be less than the image size, {transform.size}.")
     flags: dict[str, Any] = {"flip": bool(config.flip), "augment": bool(config.augment)}
     transform = replace(transform, **config.model_dump(include={"crop", "shift"}) | flags)
-    return training.TrainingConfig.from_options(
-        config, schedule="cosine", warm_up=_WARM_UP, transform=transform
-    )
+    return training.TrainingConfig.from_options(config, warm_up=_WARM_UP, transform=transform)
 
 
 def build_probe(
     loader: training.EvaluationLoader, split: data.Split, config: ClassifierConfig
 ) -> training.Probe:
-    samples = _PROBE_SAMPLES[config.preset]
-    return training.Probe(replace(loader, split=split, samples=samples), config.eps)
+    samples = _GPU_PROBE_SAMPLES if config.preset == "gpu" else _PROBE_SAMPLES
+    return training.Probe(
+        replace(loader, split=split, samples=samples), config.eps, norm=config.norm
+    )
 
 
 def _check_options(config: ClassifierConfig, source: models.ModelSource) -> None:
-    dac.Threat(config.eps)
     if config.attack != "pgd":
         training.parse_attack_name(config.attack)
     if config.from_scratch and (config.weights or config.lora or source.library == "function"):
@@ -147,12 +140,12 @@ def _check_options(config: ClassifierConfig, source: models.ModelSource) -> None
 
 
 def _split_validation(
-    dataset: data.Dataset, options: ClassifierConfig
+    dataset: data.Dataset, options: ClassifierConfig, explicit_names: Container[str]
 ) -> tuple[data.Split, data.Split]:
     """Return (the images that select the checkpoint, those to train on)."""
     if not options.validation_share:
         return dataset.train[:0], dataset.train
-    is_explicit = "validation_share" in options.model_fields_set
+    is_explicit = "validation_share" in explicit_names
     if not dataset.val:
         held_out, rest = dataset.train.split_stratified(options.validation_share)
         # One image of each small class is too few to rank checkpoints, and costly to give up.

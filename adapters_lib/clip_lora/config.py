@@ -7,10 +7,11 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from adapters_lib.runner.options import (
     AttackSteps,
+    BudgetOptions,
     Count,
-    Eps,
     Presets,
     Prompt,
+    Radii,
     RecipeOptions,
     Requirement,
     Seed,
@@ -33,7 +34,7 @@ _IF_NO_ARCHITECTURE_FILE = Requirement(
 )
 
 
-class ClipConfig(RecipeOptions):
+class ClipConfig(BudgetOptions, RecipeOptions):
     """Make any CLIP model robust, by training LoRA adapters on your images."""
 
     kind: ClassVar[str] = "clip"
@@ -42,6 +43,10 @@ class ClipConfig(RecipeOptions):
             "cpu without bf16": {"steps": 180, "test_samples": 32},
             "gpu": {"batch_size": 64, "attack_steps": 10, "test_samples": "all"},
             "gpu on cuda": {"micro_batch": 64},
+            "tecoa": {
+                **{"method": "pgd", "attack_steps": 10, "beta": 0},
+                **{"keep": 1, "overshoot": 1, "augment": False},
+            },
             "paper": {
                 **{"encoders": "both", "layers": ("q", "k", "v"), "rank": 2, "dropout": 0.25},
                 **{"steps": 500, "batch_size": 128, "lr": 2e-4, "warm_up": 0, "clip_norm": 0},
@@ -52,6 +57,8 @@ class ClipConfig(RecipeOptions):
         }
     )
 
+    preset: Literal["auto", "cpu", "gpu", "paper", "tecoa"] = "auto"
+    """Default values that the other options override: the device's, DAC-LoRA's or TeCoA's."""
     seed: Annotated[Seed, _IF_TRAINING] = 0
     """Seeds image sampling, adapter initialisation, batch order and the attacks' random starts."""
     replay: Annotated[bool, _IF_TRAINING] = False
@@ -94,8 +101,8 @@ class ClipConfig(RecipeOptions):
     dropout: Annotated[float, Field(ge=0, lt=1), _IF_TRAINING] = 0.0
     """Dropout on the adapters' inputs."""
 
-    eps: Eps = 2 / 255
-    """The L-infinity budget, in pixels from 0 to 1."""
+    eps: Radii = 2 / 255
+    """The budget in each norm, for pixels from 0 to 1."""
     overshoot: Annotated[float, Field(ge=1, le=4), _IF_CURRICULUM] = 2.0
     """While most attacked training images are correct, eps grows up to this multiple."""
     attack: Annotated[

@@ -15,6 +15,7 @@ from adapters_lib.clip_lora.pretrained import load_pretrained
 from adapters_lib.models import lora
 from adapters_lib.models.clip import sources
 from adapters_lib.runner import data, storage, training
+from dac.threats import build_union
 
 _EXTRA_WEIGHT = 10.0
 _MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 48
@@ -24,7 +25,6 @@ _TRAINING_IMAGES_PER_PROBE_SAMPLE = 160  # keeps the progress checks near a tent
 def train_clip(options: ClipConfig) -> storage.Run:
     session = training.Session(options, **sources.resolve_options(options))
     config, context = session.config, session.context
-    dac.Threat(config.eps)  # validates eps before the data is read
     dataset, class_names = session.dataset, session.class_names
     new_classes.warn_on_numeric_names(class_names)
     is_zero_shot = config.method == "zero-shot"
@@ -51,7 +51,9 @@ def train_clip(options: ClipConfig) -> storage.Run:
         samples = config.steps * batch_size // _TRAINING_IMAGES_PER_PROBE_SAMPLE
         samples = min(max(samples, _MIN_PROBE_SAMPLES), _MAX_PROBE_SAMPLES)
         probe_split = dataset.val or unused_split or train_split
-        probe = training.Probe(replace(test_loader, split=probe_split, samples=samples), config.eps)
+        probe = training.Probe(
+            replace(test_loader, split=probe_split, samples=samples), config.eps, norm=config.norm
+        )
         training_config = replace(
             build_training_config(config, model.transform), extra_split=extra_split
         )
@@ -69,7 +71,7 @@ def train_clip(options: ClipConfig) -> storage.Run:
         model.merge_adapters()
         if not is_zero_shot:
             evaluation = session.evaluate(model, test_loader) | {"zero_shot": evaluation}
-        splits = {"trained": train_split} | ({"extra": extra_split} if extra_split else {})
+        splits = {"trained": train_split, "extra": extra_split}
         session.finish(model, test_loader, splits, evaluation=evaluation)
 
     return session.execute(
@@ -96,9 +98,9 @@ class ClipMethod(training.Method):
         task, last = _FeatureTask(), self.attack.last  # type: ignore[union-attr]
         anchors = self.model.compute_pretrained_features(images).float()
         steps = min(max(round(last.passes / len(images)), 1), self.config.attack_steps)
-        return dac.PGD(self.model, last.eps or self.config.eps, steps=steps, task=task)(
-            images, anchors
-        ), anchors
+        norm = build_union(self.config.eps, self.config.norm)[0].norm
+        attack = dac.PGD(self.model, last.eps or 0, steps=steps, norm=norm, task=task)
+        return attack(images, anchors), anchors
 
     def compute_loss(
         self, batch: training.Batch, adversarial: Tensor
@@ -140,7 +142,9 @@ def _load_extra_split(config: ClipConfig, dataset: data.Dataset) -> data.Split |
 def build_method(model: ClipClassifier, config: ClipConfig, batch_size: int) -> ClipMethod:
     names = {"method", "eps", "steps", "attack", "attack_steps", "eps_ramp", "overshoot", "replay"}
     c_max = config.c_max * batch_size if config.rule == "paper" else None
-    attack = training.build_curriculum(model, c_max=c_max, **config.model_dump(include=names))
+    attack = training.build_curriculum(
+        model, c_max=c_max, **config.model_dump(include={*names, "norm"})
+    )
     return ClipMethod(model, attack, config=config)
 
 

@@ -75,6 +75,7 @@ def build_method(
         config.method if is_robust(name) else "clean",
         config.eps * (config.overshoot if is_reverse(name) else 1),
         steps,
+        norm=config.norm,
         attack_steps=config.attack_steps,
         eps_ramp=config.eps_ramp,
         replay=config.replay,

@@ -102,7 +102,8 @@ def _fit_fusion_weights(system: D3, loader: training.EvaluationLoader, clean: Te
     def compute_attacked_logits(x: Tensor, y: Tensor) -> list[Tensor]:
         attack_functions = attacks.run_transfer_attack, attacks.run_adaptive_attack
         attacked_batches = (
-            attack(system, x, y, system.config.eps).images for attack in attack_functions
+            attack(system, x, y, system.config.eps, system.config.norm).images
+            for attack in attack_functions
         )
         return [torch.stack(system.logits(images), 1) for images in attacked_batches]
 
@@ -128,7 +129,11 @@ def _fit_routing(system: D3, loader: training.EvaluationLoader, logits: Tensor, 
         adapter, eps = system.adapters[names[index]], system.config.eps
         temperature = detector.temperatures[index]
         return loader.map_batches(
-            lambda x, y: [find_min_margins(adapter, temperature, x, y, eps, _MARGIN_ATTACK_STEPS)]
+            lambda x, y: [
+                find_min_margins(
+                    adapter, temperature, x, y, eps, _MARGIN_ATTACK_STEPS, system.config.norm
+                )
+            ]
         )[0]
 
     margins = {i: compute_min_margins(i) for i, name in enumerate(names) if is_robust(name)}

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from adapters_lib.runner.options import (
     AttackSteps,
+    BudgetOptions,
     Count,
     Eps,
     HardwareOptions,
@@ -20,6 +21,7 @@ from adapters_lib.runner.options import (
     Suite,
     TableOptions,
     UnitInterval,
+    get_default_eps,
     require_choice,
     require_positive,
 )
@@ -95,7 +97,7 @@ class DetectionOptions(Options):
     """What `model(images)` does with a rejected image in Python. See docs/d3.md."""
 
 
-class D3Config(DetectionOptions, RecipeOptions):
+class D3Config(BudgetOptions, DetectionOptions, RecipeOptions):
     """Train adapters on a frozen ResNet-18 that detect attacks and route around them."""
 
     kind: ClassVar[str] = "d3"
@@ -139,8 +141,10 @@ class D3Config(DetectionOptions, RecipeOptions):
 
     method: Annotated[Literal["dac", "pgd"], _IF_ROBUST] = "dac"
     """Train the robust adapters with the curriculum, or with a fixed full-strength PGD."""
+    norm: Literal["linf", "l2"] = "linf"
+    """The norm of eps. The attacks on the routed system exist only in these."""
     eps: Eps = 8 / 255
-    """The L-infinity budget, in pixels from 0 to 1."""
+    """The budget, for pixels from 0 to 1. Over 64 px, 4/255 unless given."""
     overshoot: Annotated[float, Field(ge=1, le=4), require_choice("adapters", "ra-rce")] = 1.25
     """Train ra-rce at this multiple of eps."""
     attack_steps: Annotated[AttackSteps, _IF_ROBUST] = 2
@@ -189,6 +193,9 @@ class D3Config(DetectionOptions, RecipeOptions):
     """The attacks on the routed system, in the final evaluation."""
     test_samples: Count = 200
     """The maximum number of test images that the final evaluation attacks."""
+
+    def get_dependent_defaults(self) -> dict[str, Any]:
+        return super().get_dependent_defaults() | {"eps": get_default_eps(self.image_size)}
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

@@ -18,7 +18,7 @@ def train_d3(options: D3Config) -> storage.Run:
     session = training.Session(options, weights=resolve_weights(options.weights))
     config, context = session.config, session.context
     # Validate the options before the data is read.
-    dac.Threat(config.eps * config.overshoot)
+    dac.Threat(config.eps * config.overshoot, config.norm)
     check_attacks(config.attacks)
     dataset, class_names = session.dataset, session.class_names
     if dataset.val and "calibration_share" in options.model_fields_set:
@@ -34,7 +34,7 @@ def train_d3(options: D3Config) -> storage.Run:
         for name in config.adapters
     }
     loader = session.create_loader(calibration_split, data.ImageTransform(config.image_size))
-    probe = training.Probe(replace(loader, samples=_PROBE_SAMPLES), config.eps)
+    probe = training.Probe(replace(loader, samples=_PROBE_SAMPLES), config.eps, norm=config.norm)
 
     def train_and_evaluate() -> None:
         for name, adapter in sorted(adapters.items()):  # teachers and warm starts come first
@@ -67,7 +67,7 @@ def train_d3(options: D3Config) -> storage.Run:
             test_loader,
             {"trained": train_split, "calibrated": calibration_split},
             evaluation=evaluate_system(
-                system, test_loader, config.eps, config.suite, config.attacks
+                system, test_loader, config.eps, config.suite, config.attacks, config.norm
             ),
             calibration=calibration_summary,
         )

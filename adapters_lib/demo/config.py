@@ -1,10 +1,11 @@
 """The demo's options."""
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
-from adapters_lib.runner.options import Eps, Options, Seed
+from adapters_lib.runner.options import Eps, Options, Seed, check_budget
 
 
 class DemoConfig(Options):
@@ -22,3 +23,8 @@ class DemoConfig(Options):
     """Optimiser steps for each of the three runs."""
     seed: Seed = 0
     """Seeds the initial weights, the batch order and the attacks' random starts."""
+
+    @model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        check_budget(self.eps, "linf")
+        return self

@@ -6,11 +6,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from adapters_lib.runner.options import (
     AttackSteps,
+    BudgetOptions,
     Count,
-    Eps,
     ModelInputOptions,
     Presets,
     Prompt,
+    Radii,
     RecipeOptions,
     Requirement,
     Source,
@@ -20,7 +21,7 @@ from adapters_lib.runner.options import (
 _LORA_LR = 1e-3
 
 
-class EncoderConfig(ModelInputOptions, RecipeOptions):
+class EncoderConfig(BudgetOptions, ModelInputOptions, RecipeOptions):
     """Make any image encoder robust, on images that need no labels."""
 
     kind: ClassVar[str] = "encoder"
@@ -44,8 +45,8 @@ class EncoderConfig(ModelInputOptions, RecipeOptions):
 
     method: Literal["dac", "pgd"] = "dac"
     """The curriculum, or FARE's attack at full strength on every step."""
-    eps: Eps = 2 / 255
-    """The L-infinity budget, in pixels from 0 to 1."""
+    eps: Radii = 2 / 255
+    """The budget in each norm, for pixels from 0 to 1."""
     attack_steps: AttackSteps = 10
     """The number of attack steps at full strength."""
 

@@ -13,7 +13,7 @@ import dac
 from adapters_lib.encoder.model import load_encoders
 from adapters_lib.models.encoders import ImageEncoder
 from adapters_lib.runner import data, storage, training
-from adapters_lib.runner.options import EvaluateOptions, Norm, Suite
+from adapters_lib.runner.options import EvaluateOptions, Suite
 
 _GALLERY_SIZE = 1000
 _MAX_SHOTS = 100
@@ -50,10 +50,10 @@ class Comparison(nn.Module):
     def evaluate(
         self,
         loader: training.EvaluationLoader,
-        eps: float,
+        eps: Any,
         suite: Suite,
         attack_names: Sequence[str] | None = None,
-        norm: Norm = "linf",
+        norm: Any = "linf",
     ) -> dict[str, Any]:
         """Return the accuracy if the images have labels, and otherwise the retrieval recall."""
         if loader.example_writer and not self.class_names:
@@ -64,7 +64,7 @@ class Comparison(nn.Module):
         head, results = self.build_head(plain_loader) if self.class_names else None, []
         for encoder, own_loader in (self.trained, loader), (self.original, plain_loader):
             result = evaluate_head(encoder, gallery, queries, *settings)
-            result["per_class"] = {}  # each image is a class of its own
+            result |= {"per_class": {}, "confusion": []}  # each image is a class of its own
             embedding = {
                 f"{kind}_recall": result[f"{kind}_accuracy"] for kind in ("clean", "robust")
             }
@@ -95,9 +95,9 @@ class Comparison(nn.Module):
         self,
         encoder: ImageEncoder,
         loader: training.EvaluationLoader,
-        eps: float,
+        eps: Any,
         suite: Suite,
-        norm: Norm,
+        norm: Any,
     ) -> dict[str, float]:
         """Return the mean similarity to the original's clean embedding, and its worst case."""
         options: Any = {"eps": eps, "norm": norm, "task": dac.tasks.Embedding(), "progress": False}

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import dac
 from adapters_lib import models
 from adapters_lib.encoder import model
 from adapters_lib.encoder.config import EncoderConfig
@@ -47,14 +46,15 @@ class RetrievalProbe(training.Probe):
 
     def measure_accuracy(self, encoder: nn.Module) -> dict[str, float]:
         head, loader = build_retrieval(self.original, self.loader, len(self.loader))
-        return training.Probe(loader, self.eps).measure_accuracy(nn.Sequential(encoder, head))
+        return training.Probe(loader, self.eps, norm=self.norm).measure_accuracy(
+            nn.Sequential(encoder, head)
+        )
 
 
 def train_encoder(options: EncoderConfig) -> storage.Run:
     weights = options.weights and storage.resolve_weights_path(options.weights, False)
     session = training.Session(options, model=models.resolve_name(options.model), weights=weights)
     config, context = session.config, session.context
-    dac.Threat(config.eps)  # validates eps before the data is read
     dataset = session.dataset = data.load_optionally_labelled(config.data, config)
     original = load_encoder(config.model, config.weights, config)
     fingerprint = storage.compute_weights_fingerprint(original)
@@ -64,7 +64,7 @@ def train_encoder(options: EncoderConfig) -> storage.Run:
     comparison = Comparison(encoder, original, dataset, session.class_names, config.prompt)
     comparison.to(context.device)
     task = FareTask(with_tokens=config.patch_tokens)
-    settings = config.model_dump(include={"method", "eps", "steps", "attack_steps"})
+    settings = config.model_dump(include={"method", "eps", "norm", "steps", "attack_steps"})
     method = FareMethod(
         encoder,
         training.build_curriculum(encoder, task=task, replay=config.replay, **settings),
@@ -79,13 +79,13 @@ def train_encoder(options: EncoderConfig) -> storage.Run:
             config, schedule="cosine", warm_up=_WARM_UP, transform=transform
         )
         probe_loader = replace(loader, split=dataset.val or dataset.train, samples=_PROBE_SAMPLES)
-        probe = RetrievalProbe(probe_loader, config.eps, original)
+        probe = RetrievalProbe(probe_loader, config.eps, original, norm=config.norm)
         session.train(config.method, method, dataset.train, training_config, probe)
         session.save_tensors(model.WEIGHTS_FILE, storage.get_trainable_state(encoder))
         session.print_status(
             f"Attacking {len(loader)} held-out images with the {config.suite} suite."
         )
-        evaluation = comparison.evaluate(loader, config.eps, config.suite)
+        evaluation = comparison.evaluate(loader, config.eps, config.suite, (), config.norm)
         session.finish(None, loader, {"trained": dataset.train}, evaluation=evaluation)
 
     return session.execute(encoder.image_size, fingerprint, train_and_evaluate)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import dac
 from adapters_lib.operations.loading import select_classes
 from adapters_lib.registry import RECIPES, get_recipe
 from adapters_lib.runner import data, files, hardware, storage, training
-from adapters_lib.runner.options import EvaluateOptions
+from adapters_lib.runner.options import EvaluateOptions, get_default_eps
 from adapters_lib.runner.recipe import Recipe
 from adapters_lib.runner.results import EvaluationResult, add_training_warnings, format_threat
 from adapters_lib.runner.storage import Run
 from dac.evaluation import example_files
+from dac.threats import build_union
 lazy from adapters_lib.classifier.evaluation import prepare_model
 
 _DEFAULT_BATCH_SIZE = 32
@@ -37,17 +37,20 @@ def run_evaluation(options: EvaluateOptions, passed_model: Any) -> EvaluationRes
     context = hardware.ExecutionContext.from_options(options)
     run = Run.open(options.run) if options.run else None
     recipe = get_recipe(run, passed_model) if run else RECIPES["classifier"]
-    threats = _build_threats(options, recipe, run)
+    own = recipe.config_class.parse(run.manifest.config).model_dump() if run else {}
+    budgets = options.list_budgets(own.get("norm", "linf"), own.get("eps"))
     _check_attacks(options, recipe)
     if options.save_examples:
         if context.process_count > 1:
             raise ValueError("--save-examples requires one process. Run it without a launcher.")
-        for threat in threats:
-            example_files.check_eight_bit_eps(threat)
+        for budget in budgets:
+            if budget[0] is not None:
+                example_files.check_eight_bit_eps(build_union(*budget)[0])
     if run:
         subject = _prepare_run(options, run, recipe)
     else:
         subject = _Subject(recipe, *prepare_model(options, passed_model, context))
+        budgets = options.list_budgets("linf", get_default_eps(subject.model.image_size))
     default_size = run.manifest.config["micro_batch"] if run else _DEFAULT_BATCH_SIZE
     loader = training.EvaluationLoader(
         subject.split,
@@ -58,7 +61,7 @@ def run_evaluation(options: EvaluateOptions, passed_model: Any) -> EvaluationRes
         options.seed,
     )
     with context.activate(), _open_journal_directory(options, subject, loader) as directory:
-        results = _evaluate_threats(options, subject, loader, threats, directory)
+        results = _evaluate_threats(options, subject, loader, budgets, directory)
         if run and options.save:
             context.run_on_main_process(lambda: run.add_evaluations(results))
     return EvaluationResult(results[0] if len(results) == 1 else {"evaluations": results})
@@ -68,7 +71,7 @@ def _evaluate_threats(
     options: EvaluateOptions,
     subject: _Subject,
     loader: training.EvaluationLoader,
-    threats: list[dac.Threat],
+    budgets: list[tuple[Any, Any]],
     journal_directory: Path | None,
 ) -> list[dict[str, Any]]:
     context, writer, results = loader.context, None, []
@@ -85,33 +88,27 @@ def _evaluate_threats(
     if is_resumed:
         training.print_status("Resuming an interrupted evaluation.", context)
 
-    def evaluate_model(name: str, model: Any, threat: dac.Threat) -> dict[str, Any]:
-        journal = training.Journal(journal_directory, f"{name}-{threat.eps}")
+    def evaluate_model(name: str, model: Any, eps: Any, norm: Any) -> dict[str, Any]:
+        journal = training.Journal(journal_directory, f"{name}-{eps}")
         own = replace(loader, journal=journal, example_writer=None if name else writer)
-        settings = threat.max_eps, options.suite, options.attacks, options.norm
+        settings = eps, options.suite, options.attacks, norm
         result = subject.recipe.evaluate(model.to(context.device), own, *settings)
         return training.add_coverage(result, own, model.class_names)
 
-    for threat in threats:
-        if len(threats) > 1:
-            training.print_status(f"Evaluating at {format_threat(threat.to_dict())}.", context)
-        result = evaluate_model("", subject.model, threat) | subject.details
+    for eps, norm in budgets:
+        training.print_status(
+            f"The budget is {format_threat({'eps': eps, 'norm': norm})}.", context
+        )
+        result = evaluate_model("", subject.model, eps, norm) | subject.details
         if subject.run and subject.run.finished:
             result = add_training_warnings(result, subject.run.metrics)
         results.append(
-            result | {n: evaluate_model(n, m, threat) for n, m in subject.baselines.items()}
+            result | {n: evaluate_model(n, m, eps, norm) for n, m in subject.baselines.items()}
         )
     if writer:
         path = writer.write_manifest()
         training.print_status(f"Saved {len(writer.rows)} verified examples: {path}", context)
     return results
-
-
-def _build_threats(options: EvaluateOptions, recipe: Recipe, run: Run | None) -> list[dac.Threat]:
-    if options.eps is None and options.norm != "linf":
-        raise ValueError(f"--norm {options.norm} requires --eps, such as 0.5.")
-    default = run.manifest.config["eps"] if run else recipe.config_class.model_fields["eps"].default
-    return [dac.Threat(eps, options.norm) for eps in dict.fromkeys(options.eps or [default])]
 
 
 def _check_attacks(options: EvaluateOptions, recipe: Recipe) -> None:

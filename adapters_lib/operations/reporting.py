@@ -22,8 +22,8 @@ class Runs(list[Run]):
         return table_formats.format_html(self._build_table())
 
     def _build_table(self) -> Table:
-        methods = {run.manifest.config.get("method") for run in self}
-        return _tabulate_runs(self, "method" if len(methods) > 1 else None)
+        methods, presets = ({r.manifest.config.get(n) for r in self} for n in ("method", "preset"))
+        return _tabulate_runs(self, "method" if len(methods) > len(presets) == 1 else None)
 
 
 def write_runs_report(options: ReportOptions) -> Path:

@@ -8,14 +8,12 @@ from inspect import Parameter
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from adapters_lib.runner.options import Options
-from adapters_lib.runner.options.sweeps import SWEEP_OPTIONS
 
 # Options that take more in Python than their parsed type.
 _INPUT_TYPES = frozendict(
     data="Any",
     model="Any",
     eps="float | str | Sequence[float | str]",
-    seed="int | Sequence[int]",
     class_names="str | Path | Sequence[str]",
     weights="str | Path",
     mean="float | Sequence[float]",
@@ -44,8 +42,6 @@ def document_options[Function: Callable[..., Any]](
             # A config file can supply a required option.
             default = None if field.is_required() else field.default
             source = _INPUT_TYPES.get(name) or _format_type(field.annotation)
-            if name in SWEEP_OPTIONS and name not in _INPUT_TYPES:
-                source += f" | Sequence[{source}]"
             if default is None and source != "Any":
                 source = source.removesuffix(" | None") + " | None"
             parameters.append(

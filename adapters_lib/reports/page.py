@@ -1,5 +1,6 @@
 """`dac report`: one HTML page that needs no other file."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import batched
@@ -9,10 +10,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from adapters_lib.reports import charts, text
+from adapters_lib.reports import charts, text, verdict
 from adapters_lib.runner import files, options, results, storage
 from adapters_lib.runner.training.monitoring import format_duration
 
+_MAX_CONFUSION_CLASSES = 20
 _GENERATOR_TAG = b'<meta name="generator" content="dac">'
 _FLAG_DESCRIPTIONS = frozendict(
     collapsed="checks found that clean accuracy had collapsed",
@@ -36,7 +38,6 @@ def write_report(runs: Sequence[storage.Run], path: Path, summary_html: str) -> 
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters |= {
-        "format_eps": results.format_eps,
         "format_attacks": results.format_attack_names,
         "format_threat": results.format_threat,
         "format_cell": text.format_cell,
@@ -89,18 +90,17 @@ def _plot_curves(runs: dict[str, storage.Run]) -> list[charts.Chart]:
 
 def _describe_baseline(run: storage.Run) -> dict[str, Any] | None:
     """Return the accuracy before training: on the test images if measured, else on the probe."""
-    result = run.metrics.get("evaluation") or {}
-    for key, label in text.BASELINE_LABELS.items():
-        if baseline := result.get(key):
-            attack = results.format_attack_names(baseline)
-            return {**baseline, "label": label, "data": "the same", "attack": attack}
+    label, baseline = verdict.find_baseline(run.metrics.get("evaluation") or {})
+    if baseline:
+        attack = results.format_attack_names(baseline)
+        return {**baseline, "label": label, "data": "the same", "attack": attack}
     first_records = [history[0] for history in run.history.values() if history]
     if len(first_records) != 1 or "probe_samples" not in (record := first_records[0]):
         return None
     return {
         **{key: record[f"initial_{key}"] for key in ("clean_accuracy", "robust_accuracy")},
         **{"label": "before training", "data": "outside the test split", "attack": "PGD-5"},
-        "threat": {"norm": "linf", "eps": run.manifest.config["eps"]},
+        "threat": run.manifest.config,
         "samples": int(record["probe_samples"]),
     }
 
@@ -112,6 +112,26 @@ def _tabulate_classes(run: storage.Run, result: dict[str, Any]) -> list[dict[str
     names, per_class = result.get("labels", run.manifest.class_names), result.get("per_class", {})
     rows = [row | {"name": names[int(label)]} for label, row in per_class.items()]
     return sorted(rows, key=itemgetter("robust_accuracy", "clean_accuracy"))
+
+
+def _tabulate_confusion(run: storage.Run, result: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a row per class, for the classes with most errors. Its last count is of all others."""
+    counts = Counter({(label, output): n for label, output, n in result.get("confusion", ())})
+    names, totals, errors = (
+        result.get("labels", run.manifest.class_names),
+        Counter[int](),
+        Counter[int](),
+    )
+    for (label, output), count in counts.items():
+        totals[label] += count
+        for index in label, output:
+            errors[index] += count * (label != output)
+    classes = sorted(index for index, _ in errors.most_common(_MAX_CONFUSION_CLASSES))
+    rows = {label: [counts[label, output] for output in classes] for label in classes}
+    return [
+        {"name": names[label], "total": totals[label], "counts": [*row, totals[label] - sum(row)]}
+        for label, row in rows.items()
+    ]
 
 
 def _list_warnings(run: storage.Run) -> list[str]:
@@ -137,6 +157,8 @@ def _describe_run(name: str, run: storage.Run) -> dict[str, Any]:
         "warnings": _list_warnings(run),
         "baseline": _describe_baseline(run),
         "classes": _tabulate_classes(run, result or {}),
+        "confusion": _tabulate_confusion(run, result or {}),
+        "verdict": verdict.write_verdict(run),
         "selected_steps": {
             part: step
             for part, history in run.history.items()

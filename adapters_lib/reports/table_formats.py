@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import mean, stdev
 from typing import Any, NamedTuple
 
-from adapters_lib.reports.tables import SETTING_KEYS, Group, Table
+from adapters_lib.reports.tables import SETTING_KEYS, UPDATE_KEYS, Group, Table
 from adapters_lib.runner import files, results
 from adapters_lib.runner.terminal import escape_controls
 from dac.evaluation.markup import encode_csv, format_html_table
@@ -118,7 +118,7 @@ def _encode_csv(table: Table) -> bytes:
 
 def _build_grid(table: Table) -> _Grid:
     groups = table.groups
-    settings = [name for name in SETTING_KEYS if name in table.columns]
+    settings = [name for name in (*UPDATE_KEYS, *SETTING_KEYS) if name in table.columns]
     constant = [name for name in settings if len({g.keys.get(name) for g in groups}) == 1]
     columns = [name for name in table.columns if name not in constant]
     measures = list(dict.fromkeys(*group.values for group in groups))
@@ -148,8 +148,9 @@ def _build_grid(table: Table) -> _Grid:
     notes = [f"Accuracy in percent{spread}."]
     if "runs" not in names:
         notes.append(f"Runs per cell: {max(counts)}.")
-    if text := _format_keys(groups[0], constant):
-        notes.append(f"Measured with {text}.")
+    for verb, keys in ("Trained", UPDATE_KEYS), ("Measured", SETTING_KEYS):
+        if text := _format_keys(groups[0], [name for name in constant if name in keys]):
+            notes.append(f"{verb} with {text}.")
     for value, group in by_value.items():
         if text := _format_keys(group, table.tied_keys):
             notes.append(f"For {table.pivot} {labels[value]}: {text}.")

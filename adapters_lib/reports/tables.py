@@ -12,6 +12,8 @@ from adapters_lib.runner.storage import Run
 
 # The keys that say how a row's accuracies were measured.
 SETTING_KEYS = ("test_attack", "test_norm", "test_eps", "test_images")
+# Always named, since a baseline's name does not say how its weights were updated.
+UPDATE_KEYS = ("optimizer", "average", "awp")
 _LEADING_KEYS = ("recipe", "model", "weights", "data", "method")
 # They explain a difference between two models of one name.
 _MODEL_SCOPE_KEYS = ("model", "weights", "data", "image_size", "from_scratch")
@@ -68,7 +70,7 @@ def build_table(runs: Sequence[tuple[Run, type[RecipeOptions]]], pivot: str | No
         raise ValueError(f"--pivot must be one of {[*names, *SETTING_KEYS]}, got {pivot!r}.")
     backbone = "model" if "model" in names else "weights"
     shown = *((backbone, "data") if pivot else ("method",)), "adapter", "measure"
-    columns = [n for n in names if n in shown or _has_different_values(groups, n)]
+    columns = [n for n in names if n in (*shown, *UPDATE_KEYS) or _has_different_values(groups, n)]
     columns = [name for name in (*columns, *SETTING_KEYS) if name != pivot]
     tied_keys = [
         n for n in columns if n not in (*shown, *SETTING_KEYS) and _is_tied(groups, n, pivot)
@@ -113,11 +115,11 @@ class _Labels:
 def _select_options(run: Run, config_class: type[RecipeOptions], labels: _Labels) -> Keys:
     """Return the options that had an effect on `run`, with hashable values."""
     manifest, config = run.manifest, config_class.parse(run.manifest.config)
+    dumped = config.model_dump(mode="json")
     options: Keys = {"recipe": manifest.kind} | {
-        name: " ".join(map(str, value)) if isinstance(value, list) else value
+        name: _join_values(manifest.augmentation.get(name, dumped[name]))
         for name in config_class.model_fields
         if name not in _IGNORED_OPTIONS and not config.find_unmet_requirements(name)
-        for value in [manifest.config.get(name)]
     }
     images = manifest.data_fingerprint, manifest.held_out_fingerprint
     weights, names = manifest.weights_fingerprint, tuple(manifest.class_names)
@@ -126,6 +128,9 @@ def _select_options(run: Run, config_class: type[RecipeOptions], labels: _Labels
         "data": labels.get_file_label("data", images, config.data),
         "weights": labels.get_file_label("weights", weights, manifest.config.get("weights")),
         "class_names": labels.get_file_label("class_names", names, config.class_names),
+        "extra_data": labels.get_file_label(
+            "extra", manifest.extra_fingerprint, dumped.get("extra_data")
+        ),
         "calibration_data": labels.get_file_label("path", calibration_data, calibration_data),
     }
     if name := options.get("model"):  # every nn.Sequential has one name, and code can be edited
@@ -133,6 +138,12 @@ def _select_options(run: Run, config_class: type[RecipeOptions], labels: _Labels
         content = manifest.architecture_fingerprint, manifest.initial_fingerprint or weights
         options["model"] = labels.get_label(scope, content, name)
     return options
+
+
+def _join_values(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    return " ".join(f"{item:g}" if isinstance(item, float) else str(item) for item in value)
 
 
 def _iter_measurements(
@@ -148,8 +159,8 @@ def _iter_measurements(
             else labels.get_file_label("path", source, source),
             **({"measure": result["measure"]} if "measure" in result else {}),
             "test_attack": results.format_attack_names(result),
-            "test_norm": result["threat"]["norm"],
-            "test_eps": result["threat"]["eps"],
+            "test_norm": _join_values(result["threat"]["norm"]),
+            "test_eps": _join_values(result["threat"]["eps"]),
             "test_images": result["samples"],
         }
         latest[repr(setting)] = setting, result

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from adapters_lib.reports.verdict import find_baseline, write_verdict
 from adapters_lib.runner.results import (
     Predictions,
     format_attack_names,
@@ -13,10 +14,6 @@ from adapters_lib.runner.results import (
 from adapters_lib.runner.terminal import escape_controls, escape_lines
 lazy from adapters_lib.runner.storage import Run
 
-# The keys under which an evaluation holds that of the model before training.
-BASELINE_LABELS = frozendict(
-    zero_shot="zero-shot model", before_training="before training", original="original encoder"
-)
 EMBEDDING_LABELS = frozendict(
     clean_similarity="Cosine similarity to the original's clean embedding",
     robust_similarity="The same in the worst case",
@@ -44,7 +41,9 @@ def _format_summary(result: Any) -> str:
     if isinstance(result, Path):
         return f"Wrote {result}"
     if isinstance(result, Run):
-        return "\n".join([*_format_final_evaluation(result), f"Run: {result.folder}"])
+        return "\n".join(
+            [*_format_final_evaluation(result), f"Run: {result.folder}", *write_verdict(result)]
+        )
     if isinstance(result, list):
         return "\n".join([str(result), *(f"Run: {run.folder}" for run in result)])
     if "evaluations" in result:
@@ -74,7 +73,7 @@ def _format_setting(result: dict[str, Any]) -> str:
 
 def _format_accuracy(result: dict[str, Any]) -> list[str]:
     format_row = "{:<7}{:>6.1%}  (95% interval {:.1%} to {:.1%})".format
-    lines = [_format_setting(result)]
+    lines, (name, baseline) = [_format_setting(result)], find_baseline(result)
     if names := result.get("class_names"):
         lines.append(f"{len(names)} classes, given by name in place of the run's own")
     if embedding := result.get("embedding"):
@@ -84,9 +83,10 @@ def _format_accuracy(result: dict[str, Any]) -> list[str]:
         lines.append(f"{result['measure'].capitalize()}:")
     for kind in ("clean", "robust"):
         lines.append(format_row(kind, result[f"{kind}_accuracy"], *result[f"{kind}_interval"]))
-        for key, label in BASELINE_LABELS.items():
-            if baseline := result.get(key):
-                lines[-1] += f"; {label}: {baseline[f'{kind}_accuracy']:.1%}"
+        lines[-1] += f"; {name}: {baseline[f'{kind}_accuracy']:.1%}" if baseline else ""
+    for title, source in ("Under corruptions", result), (f"The same, {name}", baseline):
+        if corruptions := source.get("corruptions"):
+            lines.append(f"{title}: {', '.join(f'{k} {v:.1%}' for k, v in corruptions.items())}")
     return lines
 
 

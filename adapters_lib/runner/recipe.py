@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 lazy from torch import Tensor
 
-from adapters_lib.runner.options import Norm, Options, RecipeOptions, Suite
+from adapters_lib.runner.options import Options, RecipeOptions, Suite
 lazy from adapters_lib.runner import data, storage, training
 
 # Aliases are evaluated on first use. A dataclass evaluates its annotations, which would trigger
@@ -17,7 +17,7 @@ type LoadFunction = Callable[[storage.Run, str | None], Any]
 type BindFunction = Callable[[Any], LoadFunction]
 type ExportFunction = Callable[[storage.Run, Any, Path], None]
 type EvaluateFunction = Callable[
-    [Any, training.EvaluationLoader, float, Suite, Sequence[str] | None, Norm], dict[str, Any]
+    [Any, training.EvaluationLoader, Any, Suite, Sequence[str] | None, Any], dict[str, Any]
 ]
 type PrepareFunction = Callable[[storage.Run, Any], tuple[Any, data.Split]]
 type PredictFunction = Callable[[Any, Tensor], list[dict[str, Any]]]
@@ -65,6 +65,7 @@ class Recipe:
         load: `(run, weights override) -> eval-mode model`, with `class_names` and `image_size`.
         export: `(run, model, output_directory)`, writing a model that runs without dac.
         evaluate: `(model, loader, eps, suite, attack names, norm) -> JSON-compatible metrics`.
+            For a union, `eps` and `norm` are tuples.
         prepare_evaluation: `(run, options) -> (what to evaluate, its test images)`, for a recipe
             whose test data need not have the run's classes.
         predict: `(model, images) -> one dict per image`.

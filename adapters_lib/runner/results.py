@@ -1,9 +1,13 @@
 """Evaluations and predictions as plain data, which a notebook displays as tables."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 lazy from dac.evaluation.markup import format_html_table
+
+_THREAT_FORMATS = frozendict(
+    linf="L-infinity, eps={}", l2="L2, eps={}", l1="L1, eps={}", patch="a patch of {0} x {0} px"
+)
 
 
 class EvaluationResult(dict[str, Any]):
@@ -18,15 +22,21 @@ class Predictions(list[dict[str, Any]]):
         return format_html_table(list(self[0]) if self else [], rows, notes)
 
 
-def format_eps(eps: float) -> str:
+def format_eps(eps: float | Sequence[float]) -> str:
+    if isinstance(eps, Sequence):
+        return " ".join(map(format_eps, eps))
     numerator = round(eps * 255, 4)
-    return f"{numerator:g}/255" if float(numerator).is_integer() else f"{eps:g}"
+    return f"{numerator:g}/255" if eps < 1 and float(numerator).is_integer() else f"{eps:g}"
 
 
-def format_threat(threat: dict[str, Any]) -> str:
-    if threat["norm"] == "l2":
-        return f"L2, eps={threat['eps']:g}"
-    return f"L-infinity, eps={format_eps(threat['eps'])}"
+def format_threat(threat: Mapping[str, Any]) -> str:
+    """`threat` has "eps" and "norm", which are sequences for a union."""
+    eps, norm = threat["eps"], threat.get("norm", "linf")
+    pairs = [(eps, norm)] if isinstance(norm, str) else zip(eps, norm, strict=True)
+    return " or ".join(
+        _THREAT_FORMATS[name].format(format_eps(r) if name == "linf" else f"{r:g}")
+        for r, name in pairs
+    )
 
 
 def format_suite_name(suite: str) -> str:

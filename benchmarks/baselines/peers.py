@@ -70,8 +70,9 @@ def train_with_art(
     eps: float,
     context: ExecutionContext,
     trainer_name: str = "madry",
+    attack_steps: int = STEPS,
 ) -> TrainingResult:
-    """Run ART's "madry", "trades" or "awp" trainer, with PGD-10 and its paper's settings.
+    """Run ART's "madry", "trades" or "awp" trainer, with its paper's settings.
 
     They count epochs, so a hook stops them after `config.steps` steps.
     """
@@ -88,7 +89,7 @@ def train_with_art(
     example_batch = split[:1].load_tensors(context.device, config.transform)[0]
     classifier = _build_art_classifier(model, example_batch, optimizer)
     trainer = trainers.AdversarialTrainerMadryPGD(
-        classifier, 1, config.batch_size, eps, eps / 4, STEPS
+        classifier, 1, config.batch_size, eps, eps / 4, attack_steps
     )
     attack = trainer.attack
     attack.set_params(batch_size=config.batch_size, verbose=False)  # the default is 32
@@ -99,7 +100,7 @@ def train_with_art(
         proxy_optimizer = torch.optim.SGD(proxy.parameters(), 0.01)
         proxy_classifier = _build_art_classifier(proxy, example_batch, proxy_optimizer)
         trainer = trainers.AdversarialTrainerAWPPyTorch(
-            classifier, proxy_classifier, attack, "PGD", gamma=0.01, beta=6.0, warmup=0
+            classifier, proxy_classifier, attack, "PGD", gamma=config.awp, beta=6.0, warmup=0
         )
     epoch_size = len(split) // config.batch_size * config.batch_size or len(split)
 
@@ -112,7 +113,7 @@ def train_with_art(
                 x, y = epoch.load_tensors("cpu", config.transform)
                 trainer.fit(x.numpy(), y.numpy(), batch_size=config.batch_size, nb_epochs=1)
 
-    return TrainingResult([{"passes": STEPS, "seconds": time_call(fit)[0]}])
+    return TrainingResult([{"passes": attack_steps, "seconds": time_call(fit)[0]}])
 
 
 class _Float32(nn.Module):

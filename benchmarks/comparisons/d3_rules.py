@@ -56,9 +56,11 @@ class D3RuleComparison(Benchmark):
 
 
 def _evaluate_system(system: D3, loader: training.EvaluationLoader, samples: int) -> list[str]:
+    budget = system.config.eps, system.config.norm
+
     def attack_batch(x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
-        transfer = attacks.run_transfer_attack(system, x, y, system.config.eps)
-        cascade = attacks.run_attack_cascade(_ATTACKS, system, x, y, system.config.eps)
+        transfer = attacks.run_transfer_attack(system, x, y, *budget)
+        cascade = attacks.run_attack_cascade(_ATTACKS, system, x, y, *budget)
         return [system.inspect(transfer.images).score, transfer.success_mask | cascade.success_mask]
 
     correct_mask, clean_scores = loader.map_batches(

@@ -17,9 +17,9 @@ from adapters_lib.encoder.model import load_encoders
 from adapters_lib.models.encoders import ImageEncoder
 from adapters_lib.runner import data, training
 from adapters_lib.runner.data import Split
-from adapters_lib.runner.options import Eps, Suite
+from adapters_lib.runner.options import Suite
 from adapters_lib.runner.training.batches import iter_micro_batches
-from benchmarks.harness.benchmark import Benchmark, Table
+from benchmarks.harness.benchmark import Benchmark, Eps, Table
 from benchmarks.harness.measurement import time_call
 
 _ATTACK_STEPS = 10

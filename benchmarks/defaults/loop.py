@@ -1,12 +1,16 @@
-"""The training loop that every method runs in."""
+"""Training and evaluating one method on one task, with the recipes' own step."""
 
 import time
+from dataclasses import dataclass
+from statistics import fmean
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.nn import functional
 
 import dac
+from adapters_lib.runner import training
+from adapters_lib.runner.hardware import ExecutionContext
 from benchmarks.defaults.methods import Method, adapt_model
 from benchmarks.defaults.models import PretrainedResNet
 from benchmarks.defaults.tasks import Examples, Task
@@ -34,26 +38,30 @@ def run_method(method: Method, task: Task, train: Examples, test: Examples, seed
 
 def train_model(model: nn.Module, method: Method, task: Task, train: Examples, seed: int) -> Record:
     """Train `model` in place. Return the attack passes per sample and the loop's CPU seconds."""
-    (images, labels), classifier = train, adapt_model(model, task)
+    images, labels = train
     batch_indices = sample_batch_indices(labels, task, seed)
     weight = torch.tensor(task.class_weights, dtype=torch.float) if task.class_weights else None
-    optimizer = optim.AdamW(model.parameters(), task.lr, fused=True)
-    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, task.lr, total_steps=task.steps)
-    attack = method(model.train(), task)
-    with dac.count_passes(model) as counter:
-        start_time = time.process_time()
-        for indices in batch_indices:
-            x, y = images[indices], labels[indices]
-            loss = functional.cross_entropy(classifier(attack(x, y)), y, weight)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            if isinstance(attack, dac.Curriculum):
-                attack.step()
-        seconds = time.process_time() - start_time
-    # The weight update is one of the counted passes.
-    return {"passes": counter.count / batch_indices.numel() - 1, "seconds": seconds}
+    config = training.TrainingConfig(task.steps, task.batch_size, lr=task.lr)
+    trainer = training.Trainer(model, config, ExecutionContext(images.device))
+    step_method = _TaskMethod(model, method(model.train(), task), task=task, weight=weight)
+    start_time = time.process_time()
+    steps = [
+        trainer.run_step(step_method, [training.Batch(images[i], labels[i])]) for i in batch_indices
+    ]
+    seconds = time.process_time() - start_time
+    return {"passes": fmean(record.read()[1]["passes"] for (record,) in steps), "seconds": seconds}
+
+
+@dataclass(eq=False, kw_only=True)
+class _TaskMethod(training.Method):
+    task: Task
+    weight: Tensor | None
+
+    def compute_loss(
+        self, batch: training.Batch, adversarial: Tensor
+    ) -> tuple[Tensor, training.Metrics]:
+        logits = adapt_model(self.model, self.task)(adversarial)
+        return functional.cross_entropy(logits, batch.y, self.weight), {}
 
 
 def sample_batch_indices(labels: Tensor, task: Task, seed: int) -> Tensor:

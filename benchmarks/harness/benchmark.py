@@ -4,14 +4,27 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import tyro
 
 from adapters_lib.runner.hardware import ExecutionContext
 from adapters_lib.runner.options import HardwareOptions
+from adapters_lib.runner.options.base import parse_fraction
 
 type Record = dict[str, Any]
+
+Eps = Annotated[
+    float,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="8/255",
+        instance_from_str=lambda arguments: parse_fraction(arguments[0]),
+        is_instance=lambda value: isinstance(value, float),
+        str_from_instance=lambda value: [f"{value:g}"],
+    ),
+]
 
 
 @dataclass(frozen=True)

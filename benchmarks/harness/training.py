@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 import dac
 from adapters_lib.runner.data import Dataset, hold_out_test_split, load_dataset
-from adapters_lib.runner.options import Eps, Precision
+from adapters_lib.runner.options import Precision
 from adapters_lib.runner.training import Attack, Method, TrainingConfig, TrainingResult, train
 from benchmarks.harness import models
 from benchmarks.harness.benchmark import (
     Benchmark,
+    Eps,
     Record,
     Table,
     build_training_table,

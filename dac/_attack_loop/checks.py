@@ -105,6 +105,11 @@ def _warn_of_extrema(max_output: float, max_gradient: float = 1.0) -> None:
 
 
 def _check_shapes(x: Tensor, threat: Threat) -> None:
+    if threat.norm == "patch" and (x.ndim != 4 or threat.max_eps >= min(x.shape[2:])):
+        raise ValueError(
+            f"A patch of side eps={threat.eps:g} needs larger N x C x H x W images, got shape "
+            f"{tuple(x.shape)}."
+        )
     settings = {"eps": [threat.eps], "bounds": threat.bounds, "normalization": threat.normalization}
     for name, values in settings.items():
         value = values[0] if values else None
@@ -187,5 +192,5 @@ def _check_eps_unit(threat: Threat, eps: float, feature_count: int) -> None:
             f"If it counts grey levels of 255, pass eps={eps:g}/255. For a patch, pass mask=."
         )
     is_small = 0 < eps < 1 or (0 < eps <= 5 and fraction < 0.1 / 255)
-    if is_small and threat.norm != "linf" and threat.has_bounds(0, 255):
+    if is_small and threat.norm in ("l1", "l2") and threat.has_bounds(0, 255):
         raise ValueError(describe_unit_error("eps", eps))

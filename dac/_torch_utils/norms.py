@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dac._torch_utils.rng import RandomSource
 
-type NormName = Literal["linf", "l2", "l1"]
+type NormName = Literal["linf", "l2", "l1", "patch"]
 type Radius = (
     float | Tensor
 )  # a number; one per row; or, in L-infinity, one per feature at full rank
@@ -135,6 +136,41 @@ class L1(Norm):
         return gradient.sign() * max_moves.scatter(1, order, filled).reshape(gradient.shape)
 
 
+class Patch(Norm):
+    """Any change inside one square of an N x C x H x W image. The radius is the square's side."""
+
+    order, dual_order = 2, 1  # the side grows as the square root of the feature count
+
+    def size(self, delta: Tensor) -> Tensor:
+        spans = (delta.ne(0).any((1, dim)) for dim in (2, 3))
+        lengths = [(s.cumsum(1).bool() & s.flip(1).cumsum(1).flip(1).bool()).sum(1) for s in spans]
+        return torch.maximum(*lengths).to(delta.dtype)
+
+    def project(self, delta: Tensor, radius: Any) -> Tensor:
+        return delta * _select_square(delta.square(), radius)
+
+    def steepest(self, gradient: Tensor, lower: Tensor, upper: Tensor, radius: Radius) -> Tensor:
+        vertex = upper.where(gradient > 0, lower) * gradient.ne(0)
+        return vertex * _select_square(vertex * gradient, radius)
+
+
+def create_square_mask(corners: Tensor, side: int, like: Tensor) -> Tensor:
+    """Return N x 1 x H x W booleans, from each square's (top, left), which is moved to fit."""
+    rows, columns = (
+        (torch.arange(length, device=like.device) - start.clamp(0, length - side)[:, None]) // side
+        for start, length in zip(corners.unbind(1), like.shape[2:], strict=True)
+    )
+    return (rows == 0)[:, None, :, None] & (columns == 0)[:, None, None, :]
+
+
+def _select_square(values: Tensor, side: Any) -> Tensor:
+    """Return the mask of the square with the largest sum of `values`."""
+    side = max(1, min(math.ceil(side), *values.shape[2:]))
+    sums = functional.avg_pool2d(values.sum(1, keepdim=True), side, stride=1)
+    corners = torch.unravel_index(sums.flatten(1).argmax(1), sums.shape[2:])
+    return create_square_mask(torch.stack(corners, 1), side, values)
+
+
 def _compute_max_moves(gradient: Tensor, lower: Tensor, upper: Tensor, radius: Radius) -> Tensor:
     """How far each coordinate could move by itself, one row per sample."""
     return flatten_samples(Linf().steepest(gradient, lower, upper, radius)).abs()
@@ -159,7 +195,7 @@ def _with_feature_dims(x: Tensor) -> tuple[Tensor, list[int]]:
 
 
 # Dynamo cannot trace a frozendict.
-NORMS: Mapping[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}
+NORMS: Mapping[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1(), "patch": Patch()}
 
 
 def round_within_radius(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dac._attack_loop.runner import AttackRunner, BatchOptions
 from dac._torch_utils.hooks import check_has_no_layer, perturb_output
@@ -42,7 +42,7 @@ class PGD(Potency):
         steps: The number of steps at full strength.
         alpha: A fixed step size. By default step `k` is `2 * eps / k`, so that the first few
             steps are already a good attack.
-        norm: "linf", "l2" or "l1".
+        norm: "linf", "l2", "l1" or "patch", as in `Threat`.
         random_start: Start from a random point of the ball.
         restarts: The number of runs of `steps` steps. Each sample keeps its strongest result.
         task: A `dac.tasks.Task`, for a model that is not a plain classifier.
@@ -141,7 +141,7 @@ class PGD(Potency):
     def advance(self, batch: Batch, level: int) -> Batch:
         step = (level - 1) % self.steps + 1
         if step == 1 and self.random_start:
-            batch = batch.with_random_start()
+            batch = batch.moved(self.draw_start(batch).add_(batch.x0))
         batch = batch.ascend(batch.direction, self._get_step_size(batch, step))
         return _keep_strongest(batch) if self.restarts > 1 and step == self.steps else batch
 
@@ -149,7 +149,11 @@ class PGD(Potency):
         if self.restarts > 1 or type(self).advance is not PGD.advance:
             return None
         step_sizes = [self._get_step_size(batch, step) for step in range(1, level_count + 1)]
-        return batch.draw_noise() if self.random_start else None, step_sizes
+        return self.draw_start(batch) if self.random_start else None, step_sizes
+
+    def draw_start(self, batch: Batch) -> Tensor:
+        """Return the perturbation of a random start."""
+        return batch.draw_noise()
 
     def _get_step_size(self, batch: Batch, step: int) -> Any:
         if self.alpha is None:

@@ -43,7 +43,7 @@ _MIN_SCORE_CHANGE = 0.1  # of a sample's whole change so far, for a stage to cou
 
 @dataclass
 class EvaluationAccumulator:
-    """An evaluation in progress, at one threat or at several of increasing eps."""
+    """An evaluation in progress, of the worst case over each threat and all those before it."""
 
     model: nn.Module
     threats: Sequence[Threat]
@@ -64,13 +64,17 @@ class EvaluationAccumulator:
 
     def validate(self, data: LabelledBatch) -> None:
         """Check every sample and label of `data`, before the first attack starts."""
-        if self.options.layer is None:
-            check_inputs(data.inputs, self.threats[-1])
+        self._check_inputs(data.inputs, self.threats)
         if data.size:
             self._apply(lambda batch: batch.output, data.select(slice(2)), data)
 
     def add_batch(self, data: LabelledBatch, on_stage: Callable[[str], None]) -> None:
+        self._check_inputs(data.inputs, self.threats[:-1])  # creating the batch checks the last
         self._apply(partial(self._evaluate_batch, on_stage, data), data)
+
+    def _check_inputs(self, inputs: Tensor, threats: Sequence[Threat]) -> None:
+        for threat in threats if self.options.layer is None else ():
+            check_inputs(inputs, threat)
 
     def get_state(self) -> dict[str, Any]:
         """Return what the batches so far have changed, as JSON data."""
@@ -133,9 +137,10 @@ class EvaluationAccumulator:
             self._traits = totals.masking.traits = inspect_model(batch)
         worst = (ExpectedWorstCase if self._traits.randomized else WorstCase)(batch, output)
         direction = self._compute_clean_direction(batch, self._traits)
-        if self.suite == "pgd20":
+        norms = {threat.norm: threat.geometry for threat in self.threats}
+        for name, geometry in norms.items() if self.suite == "pgd20" else ():
             # Drawn for misclassified samples too, so that all models get the same starts.
-            batch.state["noise"] = batch.threat.geometry.noise(batch.x0, 1.0, batch.random)
+            batch.state[f"{name} noise"] = geometry.noise(batch.x0, 1.0, batch.random)
         subject = Subject(
             self.model,
             batch.task,
@@ -159,7 +164,8 @@ class EvaluationAccumulator:
                     is_alone = self.per_attack and stage_index >= suite_size
                     target = type(worst)(batch, output) if is_alone else worst
                     statistics = self._run_stage(stage, worst, target, scores[0])
-                    totals.add_stage((threat_index, stage_index), statistics)
+                    name = f"{threat.norm}: {stage.name}" if len(norms) > 1 else stage.name
+                    totals.add_stage((threat_index, stage_index), replace(statistics, name=name))
                     earlier[stage.name] = statistics
                     if self.keep_examples:
                         fooled = flatten_samples((worst.scores <= 0.5) & (scores[0] > 0.5))

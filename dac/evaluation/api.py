@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from dac._attack_loop.runner import BatchOptions
 from dac._torch_utils.freezing import FrozenScope
 from dac._torch_utils.inputs import InputKey
 from dac._torch_utils.labels import IGNORED
+from dac._torch_utils.norms import NormName
 from dac._torch_utils.validation import check_count, check_model
 from dac.evaluation.accumulator import EvaluationAccumulator
 from dac.evaluation.examples import Examples, find_class_names
@@ -31,7 +32,15 @@ from dac.evaluation.streaming import (
 from dac.evaluation.suites import Suite, build_extra_stages
 from dac.evaluation.totals import Totals
 from dac.tasks import Classification, ModelLoss, Task
-from dac.threats import PIXEL_BOUNDS, Bounds, Normalization, PerFeature, Threat, resolve_bounds
+from dac.threats import (
+    PIXEL_BOUNDS,
+    Bounds,
+    Normalization,
+    PerFeature,
+    Threat,
+    build_union,
+    resolve_bounds,
+)
 
 type BatchCallback = Callable[[dict[str, Any], Examples | None], None]
 
@@ -41,8 +50,8 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    eps: PerFeature,
-    norm: Literal["linf", "l2"] = "linf",
+    eps: PerFeature | Sequence[PerFeature],
+    norm: NormName | Sequence[NormName] = "linf",
     task: Task | None = None,
     layer: nn.Module | None = None,
     suite: Suite = "default",
@@ -76,7 +85,8 @@ def evaluate(
             or of mappings with a "labels" entry.
         y: Labels, if `x` is one batch of inputs.
         eps: The attacker's budget, in pixels: a number or, in L-infinity, a tensor per feature.
-        norm: The norm in which it is measured.
+        norm: "linf", "l2", "l1", or "patch" for a square of `eps` pixels a side at the worst of
+            many positions. Several norms, with one `eps` each, give their union's worst case.
         task: A `dac.tasks.Task`, for a model that is not a plain classifier.
         layer: A submodule whose output is perturbed in place of the input, as in `PGD`.
         suite: "default", "pgd20" or "autoattack".
@@ -100,9 +110,11 @@ def evaluate(
         resume_from: Such a state, from an interrupted call with the same model, data and
             arguments. Its batches are not attacked again.
     """
-    threat = _build_threat(eps, norm, resolve_bounds(bounds, layer), normalization, eight_bit)
+    threats = _build_threats(eps, norm, resolve_bounds(bounds, layer), normalization, eight_bit)
+    if len(threats) > 1 and (keep_examples or per_attack):
+        raise ValueError("keep_examples and per_attack need one norm. Evaluate each norm alone.")
     options = BatchOptions(task, layer, input_key, ignore_index, micro_batch_size)
-    accumulator = _create_accumulator(model, [threat], suite, attacks, options, seed, batch_size)
+    accumulator = _create_accumulator(model, threats, suite, attacks, options, seed, batch_size)
     task = task or Classification()
     if keep_examples and (layer is not None or not counts_labels(task)):
         raise ValueError(
@@ -118,7 +130,7 @@ def evaluate(
         accumulator.set_state(resume_from)
     skipped_count = resume_from["batch_count"] if resume_from else 0
     totals = _run_evaluation(accumulator, x, y, progress, shard, on_batch, skipped_count)
-    return totals.build_result(suite, threat, task)
+    return totals.build_result(suite, threats, task)
 
 
 def robustness_curve(
@@ -127,7 +139,7 @@ def robustness_curve(
     y: Any = None,
     *,
     eps: Iterable[PerFeature],
-    norm: Literal["linf", "l2"] = "linf",
+    norm: NormName = "linf",
     task: Task | None = None,
     layer: nn.Module | None = None,
     suite: Suite = "default",
@@ -144,7 +156,7 @@ def robustness_curve(
 ) -> Curve:
     """`evaluate` at each of several `eps`. A sample fooled at one is not attacked at the next."""
     radii, bounds = eps if isinstance(eps, Iterable) else (), resolve_bounds(bounds, layer)
-    threats = [*{_build_threat(r, norm, bounds, normalization, eight_bit) for r in radii}]
+    threats = [*{*_build_threats(r, norm, bounds, normalization, eight_bit) for r in radii}]
     if not threats:
         raise ValueError("eps must list the budgets to try, as eps=[2 / 255, 4 / 255, 8 / 255].")
     threats.sort(key=lambda threat: threat.max_eps)
@@ -170,16 +182,14 @@ def robustness_curve(
     )
 
 
-def _build_threat(
-    eps: PerFeature, norm: Any, bounds: Bounds, normalization: Normalization, eight_bit: bool
-) -> Threat:
-    if norm == "l1":
-        raise ValueError(
-            "norm='l1' is unsupported, since the suites are too weak in it. Use 'linf' or 'l2'."
-        )
-    threat = Threat(eps, norm, bounds=bounds, normalization=normalization, eight_bit=eight_bit)
-    threat.check_length("eps", eps)  # rejects None
-    return threat
+def _build_threats(
+    eps: Any, norm: Any, bounds: Bounds, normalization: Normalization, eight_bit: bool
+) -> list[Threat]:
+    settings = {"bounds": bounds, "normalization": normalization, "eight_bit": eight_bit}
+    threats = build_union(eps, norm, **settings)
+    for threat in threats:
+        threat.check_length("eps", cast(PerFeature, threat.eps))  # rejects None
+    return threats
 
 
 def _create_accumulator(
@@ -210,6 +220,8 @@ def _create_accumulator(
     batch_size = min(batch_size, options.micro_batch_size or batch_size)
     if suite not in (suites := get_args(Suite.__value__)):
         raise ValueError(f"Unknown suite {suite!r}. Use one of {', '.join(suites)}.")
+    if suite != "default" and any(threat.norm == "patch" for threat in threats):
+        raise ValueError(f"The {suite} suite has no patch attack. Use the default suite.")
     build_extra_stages(attacks, model, threats[-1], options.layer)  # validates them
     options = replace(options, micro_batch_size=None)
     return EvaluationAccumulator(model, threats, suite, attacks, options, seed, batch_size)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from dac._torch_utils.labels import IGNORED, align_labels, to_class_logits
-from dac._torch_utils.norms import broadcast_per_sample, clamp_divisor
+from dac._torch_utils.norms import NORMS, broadcast_per_sample, clamp_divisor, create_square_mask
 from dac.batch import Batch
 from dac.evaluation.stages import compute_margins
 from dac.losses import Loss, average_over_labels, cross_entropy, margin
@@ -20,6 +21,8 @@ MOST_PROBABLE_COUNT = 9  # as in AutoAttack
 NEAREST_COUNT = 5
 SCREENED_COUNT = 48
 _PROBE_COUNT = 16
+_PATCH_GRID_SIZE = 8
+_PATCH_STEPS = (6,) * _PATCH_GRID_SIZE**2 + (20,) * 16 + (50,) * 2  # for each trial
 
 
 def standardized_cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
@@ -47,7 +50,7 @@ class _NativeAttack(Potency):
 
 @dataclass
 class StandardPGD(_NativeAttack):
-    """Steps of eps / 4 on cross-entropy, from the random start in `batch.state["noise"]`."""
+    """Steps of eps / 4 on cross-entropy, from the random start in `batch.state`."""
 
     levels: int
     loss: Loss = cross_entropy
@@ -55,7 +58,7 @@ class StandardPGD(_NativeAttack):
 
     def advance(self, batch: Batch, level: int) -> Batch:
         if level == 1:
-            batch = batch.moved(batch.x0 + batch.eps * batch.state["noise"])
+            batch = batch.moved(batch.x0 + batch.eps * batch.state[f"{self.threat.norm} noise"])
         return batch.ascend(batch.direction, batch.eps / 4)
 
 
@@ -186,6 +189,45 @@ class LabelGroupAttack(_NativeAttack):
             y = batch.target.masked_fill(groups.view(batch.y.shape[1:]) != self.group, IGNORED)
             batch = batch.aimed(torch.stack([y, batch.state["targets"][:, 0]], 1))
         return _take_momentum_step(batch, level - 1, self.levels, random_start=False)
+
+
+@dataclass
+class PatchAttack(_NativeAttack):
+    """Short runs with the patch on a grid of positions, then longer ones near the best so far."""
+
+    levels: int = sum(_PATCH_STEPS)
+    loss: Loss = margin
+
+    def __post_init__(self) -> None:
+        self._schedule = [(t, s) for t, steps in enumerate(_PATCH_STEPS) for s in range(steps)]
+
+    def advance(self, batch: Batch, level: int) -> Batch:
+        (trial, step), state, x0 = self._schedule[level - 1], dict(batch.state), batch.x0
+        if level > 1:
+            loss = batch.compute_attack_loss(batch.output)
+            improved = loss >= state.get("best_loss", loss)
+            state["best_loss"] = loss.fmax(state.get("best_loss", loss))
+            corners = state["corners"]
+            state["best_corners"] = corners.where(improved[:, None], state["best_corners"])
+        if step == 0:
+            state["corners"] = self._select_corners(batch, trial, state.get("best_corners"))
+            state.setdefault("best_corners", state["corners"])
+            state["momentum"] = torch.zeros_like(x0)
+            x = x0 + batch.threat.width * batch.random.uniform(x0, -0.5, 0.5)
+        else:
+            state["momentum"] = NORMS["linf"].unit(batch.direction) + state["momentum"] / 2
+            decay = (1 + math.cos(math.pi * (step - 1) / _PATCH_STEPS[trial])) / 2
+            x = batch.x + batch.threat.width * decay / 2 * state["momentum"].sign()
+        mask = create_square_mask(state["corners"], int(batch.eps), x0)
+        return batch.moved_unchecked(batch.threat.clamp(x).where(mask, x0), **state)
+
+    def _select_corners(self, batch: Batch, trial: int, best_corners: Any) -> Tensor:
+        spacing = (batch.x0.new_tensor(batch.x0.shape[2:]) - batch.eps) / (_PATCH_GRID_SIZE - 1)
+        if trial < _PATCH_GRID_SIZE**2:
+            cell = spacing.new_tensor(divmod(trial, _PATCH_GRID_SIZE))
+            return (spacing * cell).round().long().expand(len(batch), 2)
+        offsets = batch.random.uniform(spacing.new_empty(len(batch), 2), -0.7, 0.7) * spacing
+        return cast(Tensor, best_corners) + offsets.round().long()
 
 
 def _take_momentum_step(

@@ -44,6 +44,8 @@ class Evaluation:
     Print it for a table.
 
     Attributes:
+        threat: The attacker's budget, or the first of `threats`.
+        threats: One for each norm. The worst case is over their union.
         score_name: The task's score, such as "accuracy".
         clean_score: Its mean on the clean inputs.
         robust_score: The mean of each sample's worst case.
@@ -73,6 +75,7 @@ class Evaluation:
     warnings: tuple[str, ...]
     examples: Examples | None = field(default=None, repr=False, compare=False)
     per_attack: dict[str, float] = field(default_factory=dict, hash=False)
+    threats: tuple[Threat, ...] = ()
     _deviations: tuple[float, ...] | None = field(default=None, repr=False)  # clean and robust
     _is_per_position: bool = field(default=False, repr=False)  # accuracy per pixel or token
 
@@ -100,8 +103,9 @@ class Evaluation:
         names += ["score_name", "clean_score", "robust_score", "clean_interval", "robust_interval"]
         names += ["suite", "samples", "label_count", "correct", "robust", "passes", "seconds"]
         fields = {name: getattr(self, name) for name in (*names, "warnings")}
+        union = {key: [t.to_dict()[key] for t in self.threats] for key in ("eps", "norm")}
         return fields | {
-            "threat": self.threat.to_dict(),
+            "threat": self.threat.to_dict() | (union if len(self.threats) > 1 else {}),
             "per_class": {str(index): asdict(value) for index, value in self.per_class.items()},
             "attacks": list(map(asdict, self.attacks)),
             "per_attack": dict(self.per_attack),
@@ -120,7 +124,7 @@ class Evaluation:
         counts = (self.correct, self.correct - self.robust) if has_counts else (self.samples, "")
         return "\n".join(
             [
-                f"{self.samples} samples{labels}; {self.threat}; {self.suite} suite"
+                f"{self.samples} samples{labels}; {self._describe_attack()}"
                 + ("" if has_counts else f"; {self.score_name}"),
                 *("{:<7}{:>6}  (95% interval {})".format(*cells) for cells in scores[:2]),
                 *(f"{name}: {value}" for name, value, _ in scores[2:]),
@@ -142,11 +146,14 @@ class Evaluation:
         )
 
     def _repr_html_(self) -> str:
-        notes = [f"{self.samples} samples; {self.threat}; {self.suite} suite"]
+        notes = [f"{self.samples} samples; {self._describe_attack()}"]
         notes += [*self._describe_worst_class(), *(f"Warning: {text}" for text in self.warnings)]
         return format_html_table(
             ["", self.score_name, "95% interval"], self._format_scores(), notes
         )
+
+    def _describe_attack(self) -> str:
+        return f"{' or '.join(map(str, self.threats or [self.threat]))}; {self.suite} suite"
 
     def _format_scores(self) -> list[tuple[str, str, str]]:
         """Return rows of (name, score, interval)."""

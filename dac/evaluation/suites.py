@@ -19,6 +19,7 @@ from dac.evaluation.attacks import (
     ClassScreening,
     LabelGroupAttack,
     MomentumAttack,
+    PatchAttack,
     RandomSearch,
     ShrinkingBallAttack,
     StandardPGD,
@@ -61,7 +62,9 @@ class Subject:
 
 
 def build_suite_stages(suite: Suite, subject: Subject, threat: Threat) -> list[Stage]:
-    if suite == "pgd20":
+    if threat.norm == "patch":
+        stages = [Stage("patch", [PatchAttack(subject.model, threat)], threat)]
+    elif suite == "pgd20":
         stages = [Stage("PGD-20", [StandardPGD(subject.model, threat, 20)], threat)]
     elif suite == "autoattack":
         stages = _build_autoattack_stages(subject, threat)
@@ -127,6 +130,8 @@ def _build_default_stages(subject: Subject, threat: Threat) -> list[Stage]:
         stage("targeted margin", targeted, prepare=select),
         stage("cross-entropy", [cross_entropy]),
         stage("near misses", restarts, prepare=select_nearest_classes),
+        # In L1, APGD's sparse steps in a shrinking ball find examples that the others miss.
+        *(_build_autoattack_stages(subject, threat)[:2] if threat.norm == "l1" else []),
         stage("random search", [RandomSearch(model, threat, 100)], access="black-box"),
         stage("shrinking ball", [ShrinkingBallAttack(model, threat)], condition=is_unconverged),
         stage(

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Self
 
@@ -118,7 +119,7 @@ class Totals:
         # Only sampling noise can make an expected score rise with eps.
         return torch.cat([self.counts[:1], self.counts[1:].cummin(0).values])
 
-    def build_result(self, suite: str, threat: Threat, task: Task) -> Evaluation:
+    def build_result(self, suite: str, threats: Sequence[Threat], task: Task) -> Evaluation:
         counts, sign = self._get_counts()[[0, 1, -1]], 1 if task.higher_is_better else -1
         if counts_labels(task):
             label_count, correct, robust = map(round, counts.sum(1).tolist())
@@ -129,13 +130,14 @@ class Totals:
             )
         else:
             label_count, correct, robust = self.input_count, 0, 0
-            clean_score, robust_score = self.compute_mean_scores(task)
+            clean_score, *_, robust_score = self.compute_mean_scores(task)
             assert self.counts is not None
-            means, mean_squares = self.counts[1:].T / label_count
+            means, mean_squares = self.counts[[1, -1]].T / label_count
             deviations = tuple((mean_squares - means.square()).clamp(min=0).sqrt().tolist())
         return Evaluation(
             suite=suite,
-            threat=threat,
+            threat=threats[0],
+            threats=tuple(threats),
             score_name=task.score_name,
             clean_score=clean_score,
             robust_score=robust_score,

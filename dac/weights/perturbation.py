@@ -75,8 +75,15 @@ class WeightPerturbation(StepObserver):
     def _get_weights(self) -> dict[str, Tensor]:
         return {n: p for n, p in self._parameters.items() if p.requires_grad and p.ndim > 1}
 
-    @torch.no_grad()
     def _update(self) -> None:
+        self.update_direction()
+
+    @torch.no_grad()
+    def update_direction(self) -> None:
+        """Point the perturbation along the weights' gradients, as each optimiser step does.
+
+        For the paper's AWP, call it after an extra backward pass on the step's attacked batch.
+        """
         if self._originals is not None:
             raise RuntimeError(
                 "optimizer.step() was called on perturbed weights, and restoring them discards the "

@@ -1,4 +1,8 @@
 import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +11,8 @@ from PIL import Image
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.cli import main
 from adapters_lib.demo.plot import check_output_path
+from adapters_lib.runner.data.named_datasets import DATASET_LOADERS
+from adapters_lib.runner.options.base import DATASET_NAMES
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +81,50 @@ def test_evaluate_accepts_the_sample_flag_of_training(classifier_run, flag, caps
     model_flags = ["--model", classifier_run.manifest.config["model"], "--suite", "pgd20"]
     main(["evaluate", str(classifier_run.folder), *model_flags, flag, "3", "--json"])
     assert json.loads(capsys.readouterr().out)["samples"] == 3
+
+
+def test_wrong_options_fail_before_torch_is_imported():
+    train = "train --model unused --out unused --data"
+    messages = {
+        f"{train} digits --eps 4": "pass 4/255",
+        f"{train} digits --rank 4": "no effect without --lora",
+        f"{train} digits --norm l2": "requires --eps",
+        f"{train} digits --lr 0.1 0": "greater than 0",
+        f"{train} digits --rnak 4": "Did you mean --rank?",
+        f"{train} missing": "No such file",
+        "d3 train --out unused --data digits --eps -1": "does not fit",
+        "evaluate --model unused --data digits --norm linf l2 --eps 0.1": "one value for each",
+        f"evaluate {Path(__file__).with_name('formats') / 'clip-2'} --eps 4": "pass 4/255",
+        "predict missing a.jpg": "No such file",
+        "demo --eps 8": "pass 8/255",
+    }
+    program = f"""
+import sys
+from adapters_lib.cli import main
+for command in {[*messages]}:
+    try:
+        main(command.split())
+    except SystemExit as error:
+        print(error.code)
+print("torch" in sys.modules)"""
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    pairs = zip([*messages.values(), "False"], lines, strict=True)
+    assert [(message, line) for message, line in pairs if message not in line] == []
+
+
+def test_options_know_every_named_dataset():
+    assert set(DATASET_NAMES) == set(DATASET_LOADERS)
+
+
+def test_help_starts_with_an_example_and_the_common_options(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    parts = "example: dac train --model", "common options", "--eps", "attack options", "--device"
+    assert sorted(parts, key=text.index) == [*parts]
+
+
+def test_version_is_the_distributions(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"dac {version('dac-curriculum')}\n"

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 import adapters_lib
+from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.cli import main
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.flags import parse_flags
 from adapters_lib.runner.options.sweeps import expand_sweep
 from tests.adapters_lib import tiny
 
@@ -89,3 +91,33 @@ def test_sweep_runs_each_distinct_configuration_once():
     config, _ = expand_sweep(ClipConfig, required | {"seed": [0, 1], "c_max": 1})
     with pytest.raises(ValueError, match="--c-max has no effect"):
         config.apply_preset("cpu", False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--lr 0.1 1e-3 --no-flip", ["lr-0.1", "lr-0.001"]),
+        (
+            "--flip true false --seed 1 2",
+            [f"flip-{f}-seed-{s}" for f in (True, False) for s in "12"],
+        ),
+        ("--preset madry awp", ["madry", "awp"]),
+        ("--eps 1/4 1/2", ["eps-0.25", "eps-0.5"]),
+        ("--weights ../a/b.pt ../c/b.pt", ["weights-.._a_b.pt", "weights-.._c_b.pt"]),
+        ("--norm linf l2 --eps 0.1 1 --mean 0.1 0.2 0.3 --lora", []),
+    ],
+)
+def test_any_option_can_be_swept(flags, expected):
+    flags = f"--data unused --model unused --out runs {flags}".split()
+    arguments = parse_flags("train", ClassifierConfig, flags, "")
+    del arguments["json"]
+    assert [c.out.name for c in expand_sweep(ClassifierConfig, arguments) or ()] == expected
+
+
+def test_table_names_all_that_differs_between_baselines(classifier_options, tmp_path):
+    options = classifier_options | {"steps": 1, "test_samples": 1, "out": tmp_path}
+    runs = adapters_lib.train_classifier(**options | {"preset": ["madry", "cpu"], "method": "pgd"})
+    headings = str(runs).splitlines()[0].split()
+    assert {"preset", "optimizer", "schedule", "average", "awp", "attack_steps"} <= set(headings)
+    alone = adapters_lib.report(runs[1], tmp_path / "a.md").read_text()
+    assert "Trained with optimizer = muon, average = 0.1, awp = 0.01." in alone

@@ -45,6 +45,8 @@ def evaluate_system(
     `detection.worst_case` is the fraction of images that any attack makes misclassified and not
     rejected.
     """
+    if norm not in ("linf", "l2"):
+        raise ValueError("The attacks on a D3 system need one --norm, linf or l2.")
     added_names = [name for name in names or () if name not in attacks.ATTACKS]  # of torchattacks
     if names is None or (names and len(names) == len(added_names)):
         names = *DEFAULT_ATTACKS, *added_names
@@ -225,7 +227,7 @@ class _SystemEvaluator:
         fallback = int(system.detector.roles[1])
         adapter = system.adapters[system.adapter_names[fallback]]
         temperature = system.detector.temperatures[fallback]
-        breached_mask, min_margins = self.loader.map_batches(
+        paper_success_mask, min_margins = self.loader.map_batches(
             lambda x, y: [
                 attacks.run_attack_cascade(
                     cascade, paper_system, x, y, self.eps, self.norm
@@ -236,8 +238,8 @@ class _SystemEvaluator:
             ]
         )
         for item in attacked:
-            breached_mask |= item.success_mask & is_paper_rule
-            breached_mask |= attacks.compute_success_mask(
+            paper_success_mask |= item.success_mask & is_paper_rule
+            paper_success_mask |= attacks.compute_success_mask(
                 paper_system.detector(item.logits), item.y
             )
             min_margins = min_margins.minimum(
@@ -247,7 +249,7 @@ class _SystemEvaluator:
         return {
             "paper": {
                 "clean_accuracy": _compute_fraction(paper_correct),
-                "safe": _compute_fraction(~breached_mask),
+                "safe": _compute_fraction(~paper_success_mask),
             },
             "curve": tradeoff.compute_margin_curve(system, clean.logits, clean.y, min_margins),
         }

@@ -130,6 +130,16 @@ def load_with_classes(
         return _relabel(split, content.classes, name_lists)
 
 
+def load_extra(
+    source: str, name_lists: Sequence[Sequence[str]], held_out: Sequence[Split | None]
+) -> Split:
+    """Load the training images of a second source, without copies of the `held_out` ones."""
+    with _open_source(source, _NO_COLUMNS) as content:
+        split, *_ = _separate_splits(content.splits).values()
+        split = _relabel(split, content.classes, name_lists)
+        return exclude_copies(split, held_out, "they are test or validation images")
+
+
 def load_unseen(
     run: Run,
     source: str | Path,

@@ -6,7 +6,6 @@ from adapters_lib.runner.options.base import (
     Eps,
     HardwareOptions,
     ModelInputOptions,
-    Norm,
     Options,
     Precision,
     Prompt,
@@ -15,6 +14,14 @@ from adapters_lib.runner.options.base import (
     Suite,
     TableOptions,
     UnitInterval,
+)
+from adapters_lib.runner.options.budgets import (
+    SMALL_IMAGE_SIZE,
+    BudgetOptions,
+    Norm,
+    Radii,
+    check_budget,
+    get_default_eps,
 )
 from adapters_lib.runner.options.commands import (
     EvaluateOptions,
@@ -33,7 +40,9 @@ from adapters_lib.runner.options.requirements import (
 )
 
 __all__ = [
+    "SMALL_IMAGE_SIZE",
     "AttackSteps",
+    "BudgetOptions",
     "Count",
     "Eps",
     "EvaluateOptions",
@@ -47,6 +56,7 @@ __all__ = [
     "PredictOptions",
     "Presets",
     "Prompt",
+    "Radii",
     "RecipeOptions",
     "ReportOptions",
     "Requirement",
@@ -56,7 +66,9 @@ __all__ = [
     "Suite",
     "TableOptions",
     "UnitInterval",
+    "check_budget",
     "format_flag",
+    "get_default_eps",
     "require_choice",
     "require_positive",
 ]

@@ -1,12 +1,12 @@
 """The base class of all options, and the field types that they share."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import tyro
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -21,10 +21,21 @@ from pydantic import (
 
 from adapters_lib.runner.options.requirements import Requirement, format_flag
 
+DATASET_NAMES = (
+    "digits",
+    "caltech101",
+    "dtd",
+    "oxford_pets",
+    "cifar10",
+    "cifar100",
+    "svhn",
+    "gtsrb",
+)
+_DATASET_KEYS = frozenset(name.replace("_", "") for name in DATASET_NAMES)
 _MAX_NUMBER = 10**9  # for every option but a seed; larger values overflow in torch
 
 
-def _parse_fraction(value: Any) -> Any:
+def parse_fraction(value: Any) -> Any:
     try:
         return float(Fraction(value)) if isinstance(value, str) else value
     except ValueError, ZeroDivisionError:
@@ -38,17 +49,7 @@ def _check_prompt(prompt: str) -> str:
 
 
 # Not `type` statements, which would hide the metadata and choices that the CLI and docs read.
-Eps = Annotated[
-    float,
-    BeforeValidator(_parse_fraction),
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="8/255",
-        instance_from_str=lambda arguments: _parse_fraction(arguments[0]),
-        is_instance=lambda value: isinstance(value, float),
-        str_from_instance=lambda value: [f"{value:g}"],
-    ),
-]
+Eps = Annotated[float, BeforeValidator(parse_fraction)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 AttackSteps = Annotated[int, Field(gt=0, le=10_000)]
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
@@ -58,17 +59,22 @@ _Column = Annotated[str, BeforeValidator(str)]
 Prompt = Annotated[str, AfterValidator(_check_prompt)]
 Count = PositiveInt | Literal["all"]
 Precision = Literal["auto", "fp32", "bf16"]
-Norm = Literal["linf", "l2"]
 Suite = Literal["default", "pgd20", "autoattack"]
 
 
 class Options(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+        defer_build=True,
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
     )
 
     # Fields that default to the value in an existing run, not to the declared default.
     inherited_from_run: ClassVar[frozenset[str]] = frozenset()
+    # Fields that the command line takes by position.
+    positionals: ClassVar[tuple[str, ...]] = ()
 
     @field_validator("*")
     @classmethod
@@ -90,6 +96,21 @@ class Options(BaseModel):
         options = cls.parse(arguments)
         options.check_requirements(arguments)
         return options
+
+    def check_before_loading(self) -> None:
+        """Raise ValueError for a missing input, which the command would find after its imports."""
+        for name in ("data", "extra_data", "run"):
+            source = getattr(self, name, None)
+            is_name = (
+                isinstance(source, str)
+                and re.sub(r"[\s_-]", "", source.casefold()) in _DATASET_KEYS
+            )
+            if source and not is_name and not Path(source).expanduser().exists():
+                names = f", or name one of the datasets {', '.join(DATASET_NAMES)}"
+                raise ValueError(
+                    f"Cannot use {source}: No such file or directory. Check the path"
+                    f"{names * isinstance(source, str)}."
+                )
 
     @classmethod
     def get_requirements(cls, name: str) -> list[Requirement]:

@@ -2,17 +2,16 @@
 
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, field_validator
-from tyro.conf import Positional
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from adapters_lib.runner.files import read_json
 from adapters_lib.runner.options.base import (
     Count,
     Eps,
     HardwareOptions,
     ModelInputOptions,
-    Norm,
     Options,
     Precision,
     Prompt,
@@ -21,10 +20,13 @@ from adapters_lib.runner.options.base import (
     Suite,
     TableOptions,
 )
+from adapters_lib.runner.options.budgets import TestNorms, check_budget
 
 
 class RunOptions(Options):
-    run: Positional[Path]
+    positionals: ClassVar[tuple[str, ...]] = ("run",)
+
+    run: Path
     """A run directory."""
     weights: Source | None = None
     """The current path of the pretrained weights, if they have moved since training."""
@@ -47,7 +49,7 @@ class LoadOptions(RunOptions):
 class EvaluateOptions(ModelInputOptions, HardwareOptions, TableOptions, LoadOptions):
     """Measure the clean and robust accuracy of a run, or of any --model."""
 
-    run: Positional[Path | None] = None  # type: ignore[assignment]
+    run: Path | None = None  # type: ignore[assignment]
     """A run directory. Without one, pass --model and --data."""
     model: Source | None = None
     """Any model that `dac train` takes. With a run, the module:function that it was trained on."""
@@ -58,9 +60,9 @@ class EvaluateOptions(ModelInputOptions, HardwareOptions, TableOptions, LoadOpti
     data: Source | None = None
     """Other labelled images: their test split, or all of them. By default the run's test split."""
     eps: Annotated[tuple[Eps, ...], Field(min_length=1, max_length=100)] | None = None
-    """One budget or several. By default the one that the run was trained for, or 8/255."""
-    norm: Norm = "linf"
-    """The norm in which eps is measured."""
+    """One budget, several, or one per norm. By default the run's, or 8/255 (4/255 over 64 px)."""
+    norm: TestNorms | None = None
+    """The norm of eps, patch for a square's side, or a union. By default the run's."""
     suite: Suite = "default"
     """The attacks on the classifier, or on each robust adapter of a D3 run."""
     attacks: tuple[str, ...] | None = None
@@ -81,11 +83,38 @@ class EvaluateOptions(ModelInputOptions, HardwareOptions, TableOptions, LoadOpti
     def _wrap_value(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | Real) else value
 
+    def list_budgets(self, norm: Any, eps: Any) -> list[tuple[Any, Any]]:
+        """Return the (eps, norm) of each evaluation. `norm` and `eps` are the model's own."""
+        if not self.eps and self.norm in (None, norm):
+            return [(eps, norm)]
+        is_union = isinstance(norm := self.norm or norm, tuple)
+        budgets = [(r, norm) for r in dict.fromkeys([self.eps] if is_union else self.eps or [None])]
+        for budget in budgets:
+            check_budget(*budget)
+        return budgets
+
+    def check_before_loading(self) -> None:
+        super().check_before_loading()
+        if self.run and (path := self.run.expanduser() / "run.json").is_file():
+            match read_json(path):  # opening the run explains any other content
+                case {"config": {"eps": float(eps)} as config}:
+                    self.list_budgets(config.get("norm", "linf"), eps)
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> Self:
+        if (self.attacks or self.save_examples) and self.norm not in (None, "linf", "l2", "l1"):
+            raise ValueError("--attacks and --save-examples require one --norm: linf, l2 or l1")
+        if not self.run or (self.norm and self.eps):
+            self.list_budgets("linf", None)
+        return self
+
 
 class PredictOptions(HardwareOptions, LoadOptions):
     """Classify image files."""
 
-    images: Positional[Annotated[tuple[Path, ...], Field(min_length=1)]]
+    positionals = "run", "images"
+
+    images: Annotated[tuple[Path, ...], Field(min_length=1)]
     """Image files, or directories to search recursively."""
     batch_size: PositiveInt = 32
     """The maximum number of images per forward pass."""
@@ -105,7 +134,9 @@ class ExportOptions(LoadOptions):
 class ReportOptions(Options):
     """Compare runs, in a self-contained HTML page or in a table."""
 
-    runs: Positional[Annotated[tuple[Path, ...], Field(min_length=1, max_length=100)]]
+    positionals = ("runs",)
+
+    runs: Annotated[tuple[Path, ...], Field(min_length=1, max_length=100)]
     """Run directories, or directories that hold runs."""
     out: Path = Path("dac-report.html")
     """An .html, .csv, .md, .tex or .json file. An existing dac report there is replaced."""

@@ -73,6 +73,11 @@ class RecipeOptions(HardwareOptions, TableOptions, _InputOutputOptions):
         config, names = options._fill_defaults("cpu", False), options.model_fields_set - {"config"}
         return {n: getattr(options, n) for n in names if not config.find_unmet_requirements(n)}
 
+    def check_before_loading(self) -> None:
+        super().check_before_loading()
+        if not (self.out.expanduser() / "run.json").exists():  # else its stored preset applies
+            self.apply_preset("cpu", False)
+
     def apply_preset(self, device_type: str, bf16: bool) -> Self:
         """Fill the unset options from the preset, and resolve `preset` and `precision`."""
         config = self._fill_defaults(device_type, bf16)

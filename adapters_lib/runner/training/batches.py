@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import batched, count, islice
 
 import torch
 from torch import Tensor
@@ -12,22 +13,41 @@ from torch import Tensor
 from adapters_lib.runner import data, hardware
 from adapters_lib.runner.data import augmentation, prefetch
 from adapters_lib.runner.training.config import TrainingConfig
+from adapters_lib.runner.training.method import Batch
 
 _DEVICE_MEMORY_FRACTION = 1 / 8  # of a CUDA device, that the images may take
 _DEFAULT_DEVICE_MIB = 512  # on other accelerators
 _CHUNK_SIZE = 1024
 
 
-def assign_micro_batches(
-    batch_size: int, max_size: int, context: hardware.ExecutionContext
-) -> Sequence[Tensor]:
-    """Return the batch indices of this process's micro-batches. All get the same number."""
-    process_count = context.process_count
-    if batch_size < process_count:
-        raise ValueError(f"A batch of {batch_size} is too small for {process_count} processes.")
-    chunk_count = min(math.ceil(batch_size / process_count / max_size), batch_size // process_count)
-    chunks = torch.arange(batch_size).tensor_split(chunk_count * process_count)
-    return chunks[context.rank :: process_count]
+def iter_step_batches(
+    split: data.Split, config: TrainingConfig, context: hardware.ExecutionContext, first_step: int
+) -> Generator[list[Batch]]:
+    """Yield this process's micro-batches of each step. All processes get the same number."""
+    size, process_count = min(config.batch_size, len(split)), context.process_count
+    extra_size = round(size * config.extra_ratio) if config.extra_ratio else size
+    sources = [(split, size - extra_size if config.extra_split and config.extra_ratio else size)]
+    sources += [(config.extra_split, extra_size)] if config.extra_split else []
+    if not (max_count := min(n for _, n in sources) // process_count):
+        raise ValueError(
+            f"A batch of {size} is too small to give {process_count} processes an image of each "
+            "source. Raise --batch-size."
+        )
+    chunk_count = min(math.ceil(size / process_count / config.micro_batch), max_count)
+    with ExitStack() as stack:
+        iterators = []
+        for source, row_count in sources:
+            chunks = torch.arange(row_count).tensor_split(chunk_count * process_count)
+            own = replace(config, batch_size=row_count), chunks[context.rank :: process_count]
+            batches = iter_micro_batches(source, *own, first_step, context.device)
+            iterators.append(stack.enter_context(closing(batches)))
+        for step_parts in batched(zip(*iterators, strict=True), chunk_count, strict=True):
+            yield [
+                Batch(*map(torch.cat, zip((x, y), *extra, strict=True)))
+                if extra and config.extra_ratio
+                else Batch(x, y, extra=extra[0][0] if extra else None)
+                for (x, y), *extra in step_parts
+            ]
 
 
 def iter_micro_batches(

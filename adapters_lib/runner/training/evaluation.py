@@ -1,9 +1,11 @@
 """Running a model on held-out images: accuracy, predictions and example attacks."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch import Tensor, nn
 
 import dac
 from adapters_lib.runner import data, hardware, options
+from adapters_lib.runner.training.corruptions import CORRUPTIONS
 from adapters_lib.runner.training.journal import Journal
 from adapters_lib.runner.training.named_attacks import build_named_attack
 from dac.evaluation.example_files import ExampleWriter
 from dac.evaluation.examples import Examples
 from dac.evaluation.progress import StageProgress, show_progress
+from dac.threats import build_union
 
 _EXAMPLE_COUNT = 6
 _SHORT_ATTACK_STEPS = 5
@@ -72,14 +76,14 @@ class EvaluationLoader:
 def evaluate_classifier(
     model: Any,
     loader: EvaluationLoader,
-    eps: float,
+    eps: Any,
     suite: options.Suite,
     attack_names: Sequence[str] = (),
-    norm: options.Norm = "linf",
+    norm: Any = "linf",
 ) -> dict[str, Any]:
-    """Return `dac.evaluate`'s result as a dict, with the hardware under "machine"."""
+    """Return `dac.evaluate`'s result as a dict, with `measure_errors` and the hardware."""
     journal, writer, state = loader.journal, loader.example_writer, None
-    threat, stage = dac.Threat(eps, norm), journal.start_stage()
+    threat, stage = build_union(eps, norm)[0], journal.start_stage()
     attacks = [
         build_named_attack(name, model, threat, len(model.class_names), model.image_size)
         for name in dict.fromkeys(attack_names)
@@ -111,7 +115,25 @@ def evaluate_classifier(
             seed=loader.seed,
             sharded=loader.context.process_count > 1,
         )
-    return evaluation.to_dict() | {"machine": str(loader.context)}
+    return evaluation.to_dict() | measure_errors(model, loader) | {"machine": str(loader.context)}
+
+
+def measure_errors(model: nn.Module, loader: EvaluationLoader) -> dict[str, Any]:
+    """Return the accuracy under each corruption, and clean (label, prediction, count) rows."""
+
+    def predict_classes(x: Tensor, y: Tensor) -> list[Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            batches = [x, *(corrupt(x) for corrupt in CORRUPTIONS.values())]
+        return [y, *(model(images).argmax(1) for images in batches)]
+
+    with torch.no_grad(), dac.frozen(model):
+        labels, clean, *corrupted = loader.map_batches(predict_classes)
+    counts = Counter(zip(labels.tolist(), clean.tolist(), strict=True))
+    accuracies = (int((classes == labels).sum()) / len(labels) for classes in corrupted)
+    return {
+        "corruptions": dict(zip(CORRUPTIONS, accuracies, strict=True)),
+        "confusion": [[*pair, count] for pair, count in sorted(counts.items())],
+    }
 
 
 def add_coverage(
@@ -136,19 +158,20 @@ def add_coverage(
 
 
 def measure_curve(
-    model: nn.Module, loader: EvaluationLoader, budgets: Sequence[float]
+    model: nn.Module, loader: EvaluationLoader, threats: list[dac.Threat], factors: Sequence[float]
 ) -> list[float]:
-    """Return the clean accuracy, then that under PGD-5 at each of the increasing `budgets`."""
+    """Return the clean accuracy, then that under PGD-5 as `threats` grow by each of `factors`."""
 
     def compute_masks(x: Tensor, y: Tensor) -> list[Tensor]:
         masks = [model(x).argmax(1) == y]
-        for eps in budgets:
+        for factor, threat in product(factors, threats):
             robust = masks[-1].clone()
             if len(labels := y[robust]):
-                attacked = dac.PGD(model, eps, steps=_SHORT_ATTACK_STEPS)(x[robust], labels)
-                robust[masks[-1]] = model(attacked).argmax(1) == labels
+                eps = factor * threat.max_eps
+                attack = dac.PGD(model, eps, steps=_SHORT_ATTACK_STEPS, norm=threat.norm)
+                robust[masks[-1]] = model(attack(x[robust], labels)).argmax(1) == labels
             masks.append(robust)
-        return masks
+        return masks[:: len(threats)]
 
     with dac.frozen(model):
         return [int(mask.sum()) / len(mask) for mask in loader.map_batches(compute_masks)]
@@ -161,15 +184,15 @@ def predict_labels(logits: Tensor, class_names: Sequence[str]) -> list[dict[str,
 
 
 def render_examples(
-    model: nn.Module, loader: EvaluationLoader, eps: float
+    model: nn.Module, loader: EvaluationLoader, threat: dac.Threat
 ) -> tuple[bytes, list[dict[str, int]]]:
     """Return a PNG with rows of images, perturbations and attacked images, and their classes."""
     context = loader.context
     x, y = loader.subset[:_EXAMPLE_COUNT].load_tensors(context.device, loader.transform)
     with context.autocast(), context.fork_rng(loader.seed), dac.frozen(model):
-        attacked = dac.PGD(model, eps)(x, y)
+        attacked = dac.PGD(model, threat.max_eps, norm=threat.norm)(x, y)
         classes = torch.stack([y, model(x).argmax(1), model(attacked).argmax(1)], 1)
-    rows = x, 0.5 + (attacked - x) / max(2 * eps, 1e-12), attacked
+    rows = x, 0.5 + (attacked - x) / (2 * (attacked - x).abs().max() + 1e-12), attacked
     grid = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
     pixels = (grid.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
     Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")

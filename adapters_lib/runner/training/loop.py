@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,11 @@ from torch import Tensor
 
 import dac
 from adapters_lib.runner import data, hardware, storage
-from adapters_lib.runner.training.batches import assign_micro_batches, iter_micro_batches
+from adapters_lib.runner.training.attacks import StatefulAttack
+from adapters_lib.runner.training.batches import iter_step_batches
 from adapters_lib.runner.training.config import TrainingConfig
 from adapters_lib.runner.training.interrupts import defer_interrupts
-from adapters_lib.runner.training.method import Batch, Method
+from adapters_lib.runner.training.method import Method
 from adapters_lib.runner.training.monitoring import Probe
 from adapters_lib.runner.training.selection import BestWeights, iter_norm_batches
 from adapters_lib.runner.training.step import Trainer
@@ -78,24 +78,17 @@ def train(
     entries: dict[str, Any] = {
         **{"optimizer": trainer.optimizer, "scheduler": trainer.scheduler, "best": best},
         **{"average": average, "perturbation": trainer.perturbation},
-        "curriculum": isinstance(method.attack, dac.Curriculum) and method.attack,
+        "curriculum": isinstance(method.attack, StatefulAttack) and method.attack,
     }
     components = {name: component for name, component in entries.items() if component}
     history: list[Any] = checkpoint.restore(model, components) if checkpoint else []
-    assignment = assign_micro_batches(config.batch_size, config.micro_batch, context)
-    micro_batches, extra_batches = (
-        iter_micro_batches(source, config, assignment, len(history), context.device)
-        for source in (split, config.extra_split or split)
-    )
+    batches = iter_step_batches(split, config, context, len(history))
 
     def run_steps() -> storage.History:
         """Queue the steps up to the next read, and return their records."""
         start_time, pending = time.perf_counter(), []
         for step in range(len(history), len(history) + _get_read_interval(history)):
-            batch = [
-                Batch(x, y, extra=next(extra_batches)[0] if config.extra_split else None)
-                for x, y in islice(micro_batches, len(assignment))
-            ]
+            batch = next(batches)
             with context.fork_rng(config.seed, step, context.rank):
                 pending.append(trainer.run_step(method, batch))
             if step + 1 == config.steps or (probe and probe.is_due(step + 1, config.steps)):
@@ -110,11 +103,12 @@ def train(
         ]
 
     def get_norm_batches() -> Iterator[Tensor]:
-        return iter_norm_batches(model, split, config, context, history[-1].get("eps", 0))
+        eps, norm = history[-1].get("eps", 0), probe.threats[0].norm if probe else "linf"
+        return iter_norm_batches(model, split, config, context, eps, norm)
 
     model.train()
     shown_warnings = set[str]()
-    with defer_interrupts() as interrupted, closing(micro_batches), closing(extra_batches):
+    with defer_interrupts() as interrupted, closing(batches):
         while len(history) < config.steps:
             first_step = len(history)
             with _store_warnings(history, shown_warnings):

@@ -4,8 +4,9 @@ import math
 import sys
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from adapters_lib.runner import hardware, storage
 from adapters_lib.runner.terminal import escape_lines
 from adapters_lib.runner.training.evaluation import EvaluationLoader, measure_curve
 from dac.evaluation.progress import StageProgress
+from dac.threats import Threat, build_union
 
 _PROBES_PER_RUN = 8
 _STEPS_BEFORE_ESTIMATE = 5
@@ -28,7 +30,12 @@ class Probe:
     """A periodic measurement on `loader`, which must hold no test images, under a short attack."""
 
     loader: EvaluationLoader
-    eps: float
+    eps: Any
+    norm: Any = field(default="linf", kw_only=True)
+
+    @property
+    def threats(self) -> list[Threat]:
+        return build_union(self.eps, self.norm)
 
     def get_interval(self, step_count: int) -> int:
         return max(math.ceil(step_count / _PROBES_PER_RUN), 10)
@@ -37,7 +44,7 @@ class Probe:
         return step % self.get_interval(step_count) == 0 or step == step_count
 
     def measure_accuracy(self, model: nn.Module) -> dict[str, float]:
-        clean, robust = measure_curve(model, self.loader, [self.eps])
+        clean, robust = measure_curve(model, self.loader, self.threats, [1])
         return {"clean_accuracy": clean, "robust_accuracy": robust}
 
 
@@ -67,7 +74,9 @@ class TrainingMonitor:
         if self._steps_since_start == _STEPS_BEFORE_ESTIMATE and step < self.steps:
             print_status(f"{self.name}: {self._format_remaining_time(history)}.", context)
         if "clean_accuracy" in record:
-            suffix = f"; training at eps {255 * record['eps']:.3g}/255" if "eps" in record else ""
+            suffix = ""
+            if "eps" in record and (full_eps := self.probe.threats[0].max_eps):
+                suffix = f"; training at {record['eps'] / full_eps:.0%} of eps"
             suffix += f"; {self._format_remaining_time(history)}" if step < self.steps else ""
             print_status(
                 f"{self.name}: step {step} of {self.steps}, clean {record['clean_accuracy']:.0%} "

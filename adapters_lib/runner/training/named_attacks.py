@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import math
 from contextlib import suppress
 from difflib import get_close_matches
 from fractions import Fraction
@@ -73,8 +72,9 @@ def build_named_attack(
     traits = TRAITS.get(attack_class.__name__, AttackTraits())
     parameters, eps = inspect.signature(attack_class).parameters, threat.max_eps
     if "norm" not in parameters and traits.eps_attribute and traits.norm != threat.norm:
-        # The corners of the L-infinity ball lie on the L2 sphere.
-        eps *= (math.sqrt(3) * image_size) ** (1 if traits.norm == "l2" else -1)
+        # The corners of the L-infinity ball lie on the L2 and L1 spheres.
+        orders = dac.Threat(norm=traits.norm).geometry.order, threat.geometry.order
+        eps *= (3 * image_size**2) ** (1 / orders[0] - 1 / orders[1])
     strength = parameters.get(traits.potency or "")
     if level and not strength:
         raise ValueError(f"--attack-steps has no effect on {text}, which has one level.")

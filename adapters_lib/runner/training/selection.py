@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 import dac
 from adapters_lib.runner import data, hardware, storage
-from adapters_lib.runner.training.batches import assign_micro_batches, iter_micro_batches
+from adapters_lib.runner.training.batches import iter_step_batches
 from adapters_lib.runner.training.config import TrainingConfig
 
 _NORM_BATCH_COUNT, _MIN_NORM_SAMPLE_COUNT = 4, 128
@@ -57,6 +58,7 @@ def iter_norm_batches(
     config: TrainingConfig,
     context: hardware.ExecutionContext,
     eps: float,
+    norm: Any,
 ) -> Iterator[Tensor]:
     """Yield training images under a one-step attack, for batch-norm statistics.
 
@@ -65,10 +67,10 @@ def iter_norm_batches(
     batch_size = min(config.batch_size, len(split))
     sample_count = min(max(_NORM_BATCH_COUNT * batch_size, _MIN_NORM_SAMPLE_COUNT), len(split))
     config = replace(config, steps=math.ceil(sample_count / batch_size))
-    single_process = hardware.ExecutionContext(context.device)
-    assignment = assign_micro_batches(batch_size, config.micro_batch, single_process)
-    with closing(iter_micro_batches(split, config, assignment, 0, context.device)) as batches:
-        for index, (x, y) in enumerate(batches):
+    with closing(
+        iter_step_batches(split, config, hardware.ExecutionContext(context.device), 0)
+    ) as steps:
+        for index, (x, y, *_) in enumerate(chain.from_iterable(steps)):
             with context.autocast(), context.fork_rng(config.seed, index):
-                x = dac.PGD(model, eps, steps=1)(x, y) if eps else x
+                x = dac.PGD(model, eps, steps=1, norm=norm)(x, y) if eps else x
             yield x

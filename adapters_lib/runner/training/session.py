@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from adapters_lib.runner import data, files, hardware, storage
 from adapters_lib.runner.options import Count, RecipeOptions
-from adapters_lib.runner.results import add_training_warnings, list_accuracies
+from adapters_lib.runner.results import add_training_warnings, format_threat, list_accuracies
 from adapters_lib.runner.training import evaluation, loop, monitoring
 from adapters_lib.runner.training.config import TrainingConfig
 from adapters_lib.runner.training.method import Method
 from dac.evaluation.progress import show_progress
+from dac.threats import build_union
 
 _CURVE_EPS_FACTORS = (0.5, 1, 1.5, 2)
 _MAX_CURVE_SAMPLES = 256
@@ -114,7 +115,7 @@ class Session[Config: RecipeOptions]:
                     "evaluation, use `dac evaluate --save`."
                 )
                 return self._run
-            self._print_data_choices()
+            self._print_choices()
             try:
                 train_run()
             except KeyboardInterrupt:
@@ -122,7 +123,8 @@ class Session[Config: RecipeOptions]:
                 raise
         return self._run
 
-    def _print_data_choices(self) -> None:
+    def _print_choices(self) -> None:
+        self.print_status(f"The budget is {format_threat(self._run.manifest.config)}.")
         if self.config.class_names:
             pairs = zip(self.dataset.classes, self.class_names, strict=True)
             text = data.format_names([f"{old} -> {new!r}" for old, new in pairs], limit=50)
@@ -153,7 +155,8 @@ class Session[Config: RecipeOptions]:
         count = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.print_status(
             f"{name}: training {count:,} parameters on {len(split)} images, for {config.steps} "
-            f"steps at learning rate {config.lr:g} ({self.config.preset} preset; {context})."
+            f"steps at learning rate {config.lr:g} ({self.config.preset} preset; {context}). The "
+            f"update is {config.optimizer}, with --average {config.average:g} --awp {config.awp:g}."
         )
         path = self._run.folder / f"{name}.checkpoint"
         checkpoint = storage.Checkpoint(path, self.config.save_every)
@@ -173,7 +176,9 @@ class Session[Config: RecipeOptions]:
         """Attack a classifier with the run's `suite`, at its `eps`."""
         config: Any = self.config
         self.print_status(f"Attacking {len(loader)} test images with the {config.suite} suite.")
-        return evaluation.evaluate_classifier(model, loader, config.eps, config.suite)
+        return evaluation.evaluate_classifier(
+            model, loader, config.eps, config.suite, (), config.norm
+        )
 
     def save_tensors(self, file_name: str, tensors: Mapping[str, Tensor]) -> None:
         path = self._run.folder / file_name
@@ -187,7 +192,7 @@ class Session[Config: RecipeOptions]:
         self,
         model: nn.Module | None,
         test_loader: evaluation.EvaluationLoader,
-        splits_by_use: Mapping[str, data.Split],
+        splits_by_use: Mapping[str, data.Split | None],
         **extra_metrics: Any,
     ) -> None:
         """Write the run's results, which marks it as finished.
@@ -197,8 +202,11 @@ class Session[Config: RecipeOptions]:
             splits_by_use: The images that the run has seen. It must have the key "trained".
             extra_metrics: Further entries of metrics.json. The commands print `evaluation`.
         """
-        eps, results = self._run.manifest.config["eps"], self.results
-        png, examples = evaluation.render_examples(model, test_loader, eps) if model else (b"", [])
+        config, results = self._run.manifest.config, self.results
+        threat, *_ = threats = build_union(config["eps"], config.get("norm", "linf"))
+        png, examples = (
+            evaluation.render_examples(model, test_loader, threat) if model else (b"", [])
+        )
         metrics = {
             "machine": str(self.context),
             "training": {name: result.summarize() for name, result in results.items()},
@@ -208,12 +216,14 @@ class Session[Config: RecipeOptions]:
         if result := extra_metrics.get("evaluation"):
             result = evaluation.add_coverage(result, test_loader, self.class_names)
             metrics["evaluation"] = add_training_warnings(result, metrics)
-        if model and "per_class" in extra_metrics.get(
-            "evaluation", ()
-        ):  # a detector has its own curves
+        if model and result and "per_class" in result:  # a detector has its own curves
             loader = replace(test_loader, samples=min(len(test_loader), _MAX_CURVE_SAMPLES))
-            budgets = [eps * factor for factor in _CURVE_EPS_FACTORS if eps * factor < 1]
-            accuracy = evaluation.measure_curve(model, loader, budgets)
+            max_factor = min(
+                t.diameter(loader.transform.size**2) / (t.max_eps or 1e-9) for t in threats
+            )
+            factors = [factor for factor in _CURVE_EPS_FACTORS if factor < max_factor]
+            accuracy = evaluation.measure_curve(model, loader, threats, factors)
+            budgets = [factor * threat.max_eps for factor in factors]
             metrics["curve"] = {"eps": [0, *budgets], "accuracy": accuracy, "samples": len(loader)}
         history = {name: result.history for name, result in results.items()}
         splits = {**splits_by_use, "tested": test_loader.split}
@@ -222,7 +232,9 @@ class Session[Config: RecipeOptions]:
             if png:
                 files.write_atomic(self._run.folder / "examples.png", png)
             self._run.finish(
-                metrics, history, {use: s.compute_digests() for use, s in splits.items()}
+                metrics,
+                history,
+                {use: s.compute_digests() for use, s in splits.items() if s is not None},
             )
 
         self.context.run_on_main_process(write_results)
@@ -232,5 +244,5 @@ class Session[Config: RecipeOptions]:
                 for name, accuracies in list_accuracies(result).items()
                 for kind, value in accuracies.items()
             }
-            final_values |= {"test/eps": eps, "test/samples": result["samples"]}
+            final_values |= {"test/eps": threat.max_eps, "test/samples": result["samples"]}
             self._log(final_values, max(map(len, history.values())))

@@ -1,6 +1,7 @@
 """One optimiser step, which queues its work on the device and never waits for it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -10,9 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dac
 from adapters_lib.runner import hardware, storage
+from adapters_lib.runner.training.attacks import StatefulAttack
 from adapters_lib.runner.training.config import TrainingConfig
 from adapters_lib.runner.training.method import Batch, Method, Metrics
 from dac.replay import Replay
+
+type _AttackedBatch = tuple[Batch, Tensor, Callable[[], dict[str, float]]]
 
 
 class PendingRecord(NamedTuple):
@@ -36,7 +40,8 @@ class Trainer:
         self._config, self._context = config, context
         self.optimizer, self.scheduler = config.build_optimizer(model)
         self.average = config.average and dac.WeightAverage(model, self.optimizer, config.average)
-        self.perturbation = config.awp and dac.WeightPerturbation(model, self.optimizer, config.awp)
+        limit = {"max_loss_increase": math.inf} if config.awp_gradient == "current" else {}
+        self.perturbation = config.awp and dac.WeightPerturbation(model, None, config.awp, **limit)
         tensors = [t for t in storage.get_trainable_state(model).values() if t.is_floating_point()]
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._buffers = [tensor for tensor in tensors if not tensor.requires_grad]
@@ -53,41 +58,53 @@ class Trainer:
             )
         elif config.replay:
             self._accumulate = Replay(self._accumulate)
-        if config.replay and config.schedule == "cosine":  # one-cycle also varies a host value
+        if config.replay and config.schedule != "one-cycle":  # which also varies a host value
             self._update = Replay(self._update)
 
     def run_step(self, method: Method, batch: Sequence[Batch]) -> list[PendingRecord]:
         """Update the weights on `batch`, which lists this process's micro-batches."""
-        context, records = self._context, []
-        self.optimizer.zero_grad(set_to_none=False)
+        context = self._context
         if self._buffers:
             torch._foreach_copy_(self._saved_buffers, self._buffers)
-        with self.perturbation or nullcontext():
-            for micro_batch in batch:
-                with context.autocast(), torch.no_grad():
-                    targets = method.prepare_targets(micro_batch)
-                with context.autocast():
-                    adversarial, summarize_attack = _run_attack(method, micro_batch.x, targets)
-                    extra = (
-                        None
-                        if micro_batch.extra is None
-                        else method.prepare_extra(micro_batch.extra)
-                    )
-                is_local = context.process_count > 1 and micro_batch is not batch[-1]
-                with self._module.no_sync() if is_local else nullcontext():
-                    complete_batch = micro_batch._replace(targets=targets, extra=extra)
-                    metrics = self._accumulate(method, complete_batch, adversarial)
-                records.append(PendingRecord(len(adversarial), metrics, summarize_attack))
+        attacked: Iterable[_AttackedBatch] = (self._attack_batch(method, part) for part in batch)
+        if self.perturbation and self._config.awp_gradient == "current":
+            self._backpropagate(method, attacked := [*attacked], len(batch))
+            self.perturbation.update_direction()
+            for buffer, saved_buffer in zip(self._buffers, self._saved_buffers, strict=True):
+                buffer.copy_(saved_buffer)
+        with self.perturbation or nullcontext():  # a generator's attacks run here too
+            records = self._backpropagate(method, attacked, len(batch))
         context.all_reduce_mean(self._buffers)
         lr = self.optimizer.param_groups[0]["lr"]
         is_skipped = self._update(torch.full((), lr, device=context.device))
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.scheduler.step()
-        if isinstance(method.attack, dac.Curriculum):
+        if isinstance(method.attack, StatefulAttack):
             method.attack.step()
         for record in records:
             record.metrics.update(lr=lr, skipped=is_skipped)
+        return records
+
+    def _attack_batch(self, method: Method, batch: Batch) -> _AttackedBatch:
+        with self._context.autocast(), torch.no_grad():
+            targets = method.prepare_targets(batch)
+        with self._context.autocast():
+            adversarial, summarize_attack = _run_attack(method, batch.x, targets)
+            extra = None if batch.extra is None else method.prepare_extra(batch.extra)
+        return batch._replace(targets=targets, extra=extra), adversarial, summarize_attack
+
+    def _backpropagate(
+        self, method: Method, attacked: Iterable[_AttackedBatch], count: int
+    ) -> list[PendingRecord]:
+        """Set the weights' gradients, from `count` micro-batches."""
+        records = []
+        self.optimizer.zero_grad(set_to_none=False)
+        for number, (batch, adversarial, summarize_attack) in enumerate(attacked, 1):
+            is_local = self._context.process_count > 1 and number < count
+            with self._module.no_sync() if is_local else nullcontext():
+                metrics = self._accumulate(method, batch, adversarial)
+            records.append(PendingRecord(len(adversarial), metrics, summarize_attack))
         return records
 
     def _accumulate_gradients(self, method: Method, batch: Batch, adversarial: Tensor) -> Metrics:
@@ -131,7 +148,7 @@ def _run_attack(
     method: Method, x: Tensor, targets: Any
 ) -> tuple[Tensor, Callable[[], dict[str, float]]]:
     """Return the attacked images, and a function that reads the attack's statistics."""
-    if isinstance(attack := method.attack, dac.Curriculum):
+    if isinstance(attack := method.attack, StatefulAttack):
         return attack(x, targets), attack.last.summary
     with dac.count_passes(method.model) as counter:
         adversarial = attack(x, targets).detach() if attack else x
