@@ -117,9 +117,9 @@ class PaperRule(_ThresholdRule):
 class DefaultRule(_ThresholdRule):
     """Takes the fewest attack steps that raise the loss nearly as much as the full attack does.
 
-    Every 32nd step is a check, which runs the full attack and records the loss and the relative,
-    box-aware FOSC after each level. The calls in between are unscored. It also takes `initial`,
-    `maximum` and `increment`, as `Curriculum` does.
+    Every 32nd step, or 64th while one level suffices, runs the full attack and records the loss and
+    FOSC after each level. The calls in between are unscored. It also takes `initial`, `maximum` and
+    `increment`, as `Curriculum` does.
 
     Args:
         schedule: A function from step to threshold, in place of the checks. Every call is then
@@ -148,7 +148,8 @@ class DefaultRule(_ThresholdRule):
         scale = min(1.0, self.eps_scheduler.get_scale(step))
         index = next(i for i, gap in enumerate(gaps) if gap * scale <= _TOLERANCE)
         config = replace(config, threshold=[*self._scores, 0.0][index], gap=gaps[index])
-        if step % _CHECK_INTERVAL == 0 or step in _EARLY_CHECK_STEPS:
+        # Where one step suffices, checks are the largest avoidable cost.
+        if step % (_CHECK_INTERVAL * (1 if index else 2)) == 0 or step in _EARLY_CHECK_STEPS:
             return _CheckPolicy(config)
         return _UnscoredPolicy(replace(config, max_level=levels[index], scored_levels=()))
 
