@@ -12,7 +12,7 @@ def train_classifier(
     *,
     data: Any = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu', 'madry', 'trades', 'mart', 'awp', 'n-fgsm'] = ...,
     config: str | Path | None = ...,
     image_column: str | None = ...,
     label_column: str | None = ...,
@@ -29,13 +29,16 @@ def train_classifier(
     resize: Literal['model', 'square'] | None = ...,
     mean: float | Sequence[float] | None = ...,
     std: float | Sequence[float] | None = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] = ...,
+    eps: float | str | tuple[float | str, ...] | None = ...,
     model: Any = ...,
     weights: str | Path | None = ...,
     from_scratch: bool = ...,
     lora: bool = ...,
     rank: int = ...,
-    method: Literal['dac', 'pgd', 'clean'] = ...,
-    eps: float | str | Sequence[float | str] = ...,
+    extra_data: str | None = ...,
+    extra_ratio: float = ...,
+    method: Literal['dac', 'pgd', 'n-fgsm', 'clean'] = ...,
     attack: str = ...,
     attack_steps: int | None = ...,
     objective: Literal['at', 'trades', 'mart'] = ...,
@@ -44,11 +47,14 @@ def train_classifier(
     steps: int | None = ...,
     epochs: float | None = ...,
     batch_size: int | None = ...,
-    optimizer: Literal['muon', 'adamw'] = ...,
+    optimizer: Literal['muon', 'adamw', 'sgd'] = ...,
+    schedule: Literal['cosine', 'step', 'cyclic'] = ...,
+    milestones: Sequence[float] = ...,
     lr: float | None = ...,
     weight_decay: float = ...,
     average: float = ...,
     awp: float = ...,
+    awp_gradient: Literal['previous', 'current'] = ...,
     crop: float | None = ...,
     shift: int | None = ...,
     flip: bool | None = ...,
@@ -60,14 +66,13 @@ def train_classifier(
     """`dac train`: train or resume, then evaluate. Return the finished run.
 
     Here and in the functions below, `model` may also be the function itself, or a module to copy,
-    and `data` a torch or Hugging Face dataset. A list as `seed` or `method` gives a list of runs.
+    and `data` a torch or Hugging Face dataset. A list of values gives a list of runs.
 
     Args:
         data: Required. Class directories, a label table, an .npz file, a CoOp split file, or a
             dataset's name.
         out: Required. The run directory. Repeat the command to resume.
-        preset: Default values that the other options override. By default the preset for the
-            device.
+        preset: Default values that the other options override: the device's, or a paper's baseline.
         config: A TOML file of these options. Flags override it.
         image_column: The heading or number of a label table's column of images, if several are
             possible.
@@ -87,14 +92,20 @@ def train_classifier(
         resize: Resize as the model's library does, or to the centre square. See docs/train.md.
         mean: Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0.
         std: What they are then divided by. By default the model config's, or 1.
+        norm: The norm of eps. With several, each image trains on the attack that raises its loss
+            most.
+        eps: The budget in each norm, for pixels from 0 to 1. By default 8/255, or 4/255 over 64 px.
         model: Required. A timm name, a Hugging Face id or directory, or module:function, given the
             class count.
         weights: A state dict to start from, as safetensors or from torch.save.
         from_scratch: Start a timm or Hugging Face architecture from random weights.
         lora: Train only low-rank adapters and the head.
         rank: The rank of each adapter.
-        method: The curriculum, or a baseline: the attack at full strength, or no attack.
-        eps: The L-infinity budget, in pixels from 0 to 1.
+        extra_data: More labelled images, such as generated ones, to train on and never to validate
+            or test.
+        extra_ratio: The fraction of each batch that --extra-data gives.
+        method: The curriculum, full strength, N-FGSM or no attack. The weight update stays the
+            same.
         attack: pgd is dac's own. Or a torchattacks class, such as PGD, APGD or CW.
         attack_steps: The attack's full strength. By default 10 for pgd, and a torchattacks class's
             own.
@@ -106,14 +117,19 @@ def train_classifier(
         epochs: The length of training, in passes over the training images.
         batch_size: Images per step, over all processes. By default 128, or 32 for a pretrained
             model.
-        optimizer: Muon on the hidden weights and AdamW on the rest, or AdamW on all.
-        lr: The peak learning rate. By default from 0.0001 to 0.012, by the model: see
-            docs/train.md.
-        weight_decay: Decoupled weight decay.
+        optimizer: Muon on the hidden weights and AdamW on the rest, AdamW, or SGD with momentum
+            0.9.
+        schedule: The learning rate: a cosine, a tenth at each milestone, or a linear rise and fall.
+        milestones: Fractions of the steps.
+        lr: The peak learning rate. By default chosen by the model and optimiser: see docs/train.md.
+        weight_decay: Decoupled weight decay. For SGD it is an L2 penalty, of 0.0005 unless given.
         average: The window of the weight average, as a fraction of the steps. 0 turns it off.
         awp: The size of the weight perturbation, relative to each weight. 0 turns it off.
+        awp_gradient: Perturb along the last step's gradient, which is free, or a new one, as the
+            paper does.
         crop: The minimum fraction of the area in a random crop. By default 0.5, or 1 up to 64 px.
-        shift: The maximum random translation in pixels. By default 1/16 of the size, up to 64 px.
+        shift: The largest random shift in pixels. Up to 64 px, 1/16 of the size, or 1/8 for a
+            paper.
         flip: Flip training images at random. By default on, if a test on the images allows it.
         augment: Apply TrivialAugment. By default on for a pretrained model over 64 px, if a test
             allows.
@@ -126,61 +142,67 @@ def train_classifier(
 @overload
 def train_classifier(
     *,
-    data: Any = ...,
+    data: Any | Sequence[Any] = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu', 'madry', 'trades', 'mart', 'awp', 'n-fgsm'] | Sequence[Any] = ...,
     config: str | Path | None = ...,
-    image_column: str | None = ...,
-    label_column: str | None = ...,
-    split_column: str | None = ...,
-    device: str = ...,
-    precision: Literal['auto', 'fp32', 'bf16'] = ...,
-    class_names: str | Path | Sequence[str] | None = ...,
-    seed: int | Sequence[int] = ...,
-    micro_batch: int = ...,
-    replay: bool = ...,
-    save_every: float = ...,
-    log_with: Sequence[str] = ...,
-    image_size: int | None = ...,
-    resize: Literal['model', 'square'] | None = ...,
-    mean: float | Sequence[float] | None = ...,
-    std: float | Sequence[float] | None = ...,
-    model: Any = ...,
-    weights: str | Path | None = ...,
-    from_scratch: bool = ...,
-    lora: bool = ...,
-    rank: int = ...,
-    method: Literal['dac', 'pgd', 'clean'] | Sequence[Literal['dac', 'pgd', 'clean']] = ...,
-    eps: float | str | Sequence[float | str] = ...,
-    attack: str = ...,
-    attack_steps: int | None = ...,
-    objective: Literal['at', 'trades', 'mart'] = ...,
-    beta: float = ...,
-    label_smoothing: float = ...,
-    steps: int | None = ...,
-    epochs: float | None = ...,
-    batch_size: int | None = ...,
-    optimizer: Literal['muon', 'adamw'] = ...,
-    lr: float | None = ...,
-    weight_decay: float = ...,
-    average: float = ...,
-    awp: float = ...,
-    crop: float | None = ...,
-    shift: int | None = ...,
-    flip: bool | None = ...,
-    augment: bool | None = ...,
-    validation_share: float = ...,
-    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
-    test_samples: int | Literal['all'] = ...,
+    image_column: str | None | Sequence[Any] = ...,
+    label_column: str | None | Sequence[Any] = ...,
+    split_column: str | None | Sequence[Any] = ...,
+    device: str | Sequence[Any] = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] | Sequence[Any] = ...,
+    class_names: str | Path | Sequence[str] | None | Sequence[Any] = ...,
+    seed: int | Sequence[Any] = ...,
+    micro_batch: int | Sequence[Any] = ...,
+    replay: bool | Sequence[Any] = ...,
+    save_every: float | Sequence[Any] = ...,
+    log_with: Sequence[str] | Sequence[Any] = ...,
+    image_size: int | None | Sequence[Any] = ...,
+    resize: Literal['model', 'square'] | None | Sequence[Any] = ...,
+    mean: float | Sequence[float] | None | Sequence[Any] = ...,
+    std: float | Sequence[float] | None | Sequence[Any] = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] | Sequence[Any] = ...,
+    eps: float | str | Sequence[float | str] | None | Sequence[Any] = ...,
+    model: Any | Sequence[Any] = ...,
+    weights: str | Path | None | Sequence[Any] = ...,
+    from_scratch: bool | Sequence[Any] = ...,
+    lora: bool | Sequence[Any] = ...,
+    rank: int | Sequence[Any] = ...,
+    extra_data: str | None | Sequence[Any] = ...,
+    extra_ratio: float | Sequence[Any] = ...,
+    method: Literal['dac', 'pgd', 'n-fgsm', 'clean'] | Sequence[Any] = ...,
+    attack: str | Sequence[Any] = ...,
+    attack_steps: int | None | Sequence[Any] = ...,
+    objective: Literal['at', 'trades', 'mart'] | Sequence[Any] = ...,
+    beta: float | Sequence[Any] = ...,
+    label_smoothing: float | Sequence[Any] = ...,
+    steps: int | None | Sequence[Any] = ...,
+    epochs: float | None | Sequence[Any] = ...,
+    batch_size: int | None | Sequence[Any] = ...,
+    optimizer: Literal['muon', 'adamw', 'sgd'] | Sequence[Any] = ...,
+    schedule: Literal['cosine', 'step', 'cyclic'] | Sequence[Any] = ...,
+    milestones: Sequence[float] | Sequence[Any] = ...,
+    lr: float | None | Sequence[Any] = ...,
+    weight_decay: float | Sequence[Any] = ...,
+    average: float | Sequence[Any] = ...,
+    awp: float | Sequence[Any] = ...,
+    awp_gradient: Literal['previous', 'current'] | Sequence[Any] = ...,
+    crop: float | None | Sequence[Any] = ...,
+    shift: int | None | Sequence[Any] = ...,
+    flip: bool | None | Sequence[Any] = ...,
+    augment: bool | None | Sequence[Any] = ...,
+    validation_share: float | Sequence[Any] = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] | Sequence[Any] = ...,
+    test_samples: int | Literal['all'] | Sequence[Any] = ...,
 ) -> list[Run]:
-    """With a list as `seed` or `method`, return a run for each."""
+    """With a list of values for an option, return a run for each."""
 
 @overload
 def train_clip(
     *,
     data: Any = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu', 'paper', 'tecoa'] = ...,
     config: str | Path | None = ...,
     image_column: str | None = ...,
     label_column: str | None = ...,
@@ -193,6 +215,8 @@ def train_clip(
     replay: bool = ...,
     save_every: float = ...,
     log_with: Sequence[str] = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] = ...,
+    eps: float | str | tuple[float | str, ...] | None = ...,
     method: Literal['dac', 'clean', 'pgd', 'zero-shot'] = ...,
     model: Any = ...,
     weights: str | Path = ...,
@@ -204,7 +228,6 @@ def train_clip(
     rank: int = ...,
     alpha: float = ...,
     dropout: float = ...,
-    eps: float | str | Sequence[float | str] = ...,
     overshoot: float = ...,
     attack: Literal['pgd', 'torchattacks-pgd', 'torchattacks-cw', 'torchattacks-ead'] = ...,
     attack_steps: int = ...,
@@ -235,8 +258,7 @@ def train_clip(
         data: Required. Class directories, a label table, an .npz file, a CoOp split file, or a
             dataset's name.
         out: Required. The run directory. Repeat the command to resume.
-        preset: Default values that the other options override. By default the preset for the
-            device.
+        preset: Default values that the other options override: the device's, DAC-LoRA's or TeCoA's.
         config: A TOML file of these options. Flags override it.
         image_column: The heading or number of a label table's column of images, if several are
             possible.
@@ -251,6 +273,9 @@ def train_clip(
         replay: On an NVIDIA GPU, replay each step as CUDA graphs. See docs/scaling.md.
         save_every: Seconds between checkpoints.
         log_with: Accelerate trackers for each step's statistics, such as tensorboard or wandb.
+        norm: The norm of eps. With several, each image trains on the attack that raises its loss
+            most.
+        eps: The budget in each norm, for pixels from 0 to 1.
         method: The curriculum, or a baseline: no attack, a fixed full-strength attack, or no
             training.
         model: An open_clip architecture, or hf-hub:NAME, or a transformers id or directory.
@@ -265,7 +290,6 @@ def train_clip(
         rank: The rank of each adapter.
         alpha: Adapters are scaled by alpha / sqrt(rank).
         dropout: Dropout on the adapters' inputs.
-        eps: The L-infinity budget, in pixels from 0 to 1.
         overshoot: While most attacked training images are correct, eps grows up to this multiple.
         attack: The training attack. C&W and EAD are projected into the budget.
         attack_steps: The number of attack steps at full strength. For --method pgd, 10 unless
@@ -297,58 +321,59 @@ def train_clip(
 @overload
 def train_clip(
     *,
-    data: Any = ...,
+    data: Any | Sequence[Any] = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu', 'paper', 'tecoa'] | Sequence[Any] = ...,
     config: str | Path | None = ...,
-    image_column: str | None = ...,
-    label_column: str | None = ...,
-    split_column: str | None = ...,
-    device: str = ...,
-    precision: Literal['auto', 'fp32', 'bf16'] = ...,
-    class_names: str | Path | Sequence[str] | None = ...,
-    seed: int | Sequence[int] = ...,
-    micro_batch: int = ...,
-    replay: bool = ...,
-    save_every: float = ...,
-    log_with: Sequence[str] = ...,
-    method: Literal['dac', 'clean', 'pgd', 'zero-shot'] | Sequence[Literal['dac', 'clean', 'pgd', 'zero-shot']] = ...,
-    model: Any = ...,
-    weights: str | Path = ...,
-    prompt: str = ...,
-    shots: int | Literal['all'] = ...,
-    extra_data: str | Path | None = ...,
-    encoders: Literal['image', 'text', 'both'] = ...,
-    layers: Sequence[Literal['q', 'k', 'v', 'out', 'mlp']] = ...,
-    rank: int = ...,
-    alpha: float = ...,
-    dropout: float = ...,
-    eps: float | str | Sequence[float | str] = ...,
-    overshoot: float = ...,
-    attack: Literal['pgd', 'torchattacks-pgd', 'torchattacks-cw', 'torchattacks-ead'] = ...,
-    attack_steps: int = ...,
-    rule: Literal['default', 'paper'] = ...,
-    c_max: float = ...,
-    eps_ramp: float | None = ...,
-    beta: float = ...,
-    anchor: Literal['pretrained', 'adapted'] = ...,
-    steps: int = ...,
-    batch_size: int = ...,
-    optimizer: Literal['adamw', 'muon'] = ...,
-    lr: float = ...,
-    warm_up: float = ...,
-    weight_decay: float = ...,
-    clip_norm: float = ...,
-    average: float = ...,
-    awp: float = ...,
-    keep: float = ...,
-    crop: float = ...,
-    flip: bool | None = ...,
-    augment: bool | None = ...,
-    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
-    test_samples: int | Literal['all'] = ...,
+    image_column: str | None | Sequence[Any] = ...,
+    label_column: str | None | Sequence[Any] = ...,
+    split_column: str | None | Sequence[Any] = ...,
+    device: str | Sequence[Any] = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] | Sequence[Any] = ...,
+    class_names: str | Path | Sequence[str] | None | Sequence[Any] = ...,
+    seed: int | Sequence[Any] = ...,
+    micro_batch: int | Sequence[Any] = ...,
+    replay: bool | Sequence[Any] = ...,
+    save_every: float | Sequence[Any] = ...,
+    log_with: Sequence[str] | Sequence[Any] = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] | Sequence[Any] = ...,
+    eps: float | str | Sequence[float | str] | Sequence[Any] = ...,
+    method: Literal['dac', 'clean', 'pgd', 'zero-shot'] | Sequence[Any] = ...,
+    model: Any | Sequence[Any] = ...,
+    weights: str | Path | Sequence[Any] = ...,
+    prompt: str | Sequence[Any] = ...,
+    shots: int | Literal['all'] | Sequence[Any] = ...,
+    extra_data: str | Path | None | Sequence[Any] = ...,
+    encoders: Literal['image', 'text', 'both'] | Sequence[Any] = ...,
+    layers: Sequence[Literal['q', 'k', 'v', 'out', 'mlp']] | Sequence[Any] = ...,
+    rank: int | Sequence[Any] = ...,
+    alpha: float | Sequence[Any] = ...,
+    dropout: float | Sequence[Any] = ...,
+    overshoot: float | Sequence[Any] = ...,
+    attack: Literal['pgd', 'torchattacks-pgd', 'torchattacks-cw', 'torchattacks-ead'] | Sequence[Any] = ...,
+    attack_steps: int | Sequence[Any] = ...,
+    rule: Literal['default', 'paper'] | Sequence[Any] = ...,
+    c_max: float | Sequence[Any] = ...,
+    eps_ramp: float | None | Sequence[Any] = ...,
+    beta: float | Sequence[Any] = ...,
+    anchor: Literal['pretrained', 'adapted'] | Sequence[Any] = ...,
+    steps: int | Sequence[Any] = ...,
+    batch_size: int | Sequence[Any] = ...,
+    optimizer: Literal['adamw', 'muon'] | Sequence[Any] = ...,
+    lr: float | Sequence[Any] = ...,
+    warm_up: float | Sequence[Any] = ...,
+    weight_decay: float | Sequence[Any] = ...,
+    clip_norm: float | Sequence[Any] = ...,
+    average: float | Sequence[Any] = ...,
+    awp: float | Sequence[Any] = ...,
+    keep: float | Sequence[Any] = ...,
+    crop: float | Sequence[Any] = ...,
+    flip: bool | None | Sequence[Any] = ...,
+    augment: bool | None | Sequence[Any] = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] | Sequence[Any] = ...,
+    test_samples: int | Literal['all'] | Sequence[Any] = ...,
 ) -> list[Run]:
-    """With a list as `seed` or `method`, return a run for each."""
+    """With a list of values for an option, return a run for each."""
 
 @overload
 def train_encoder(
@@ -372,13 +397,14 @@ def train_encoder(
     resize: Literal['model', 'square'] | None = ...,
     mean: float | Sequence[float] | None = ...,
     std: float | Sequence[float] | None = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] = ...,
+    eps: float | str | tuple[float | str, ...] | None = ...,
     model: Any = ...,
     weights: str | Path | None = ...,
     lora: bool = ...,
     rank: int = ...,
     patch_tokens: bool = ...,
     method: Literal['dac', 'pgd'] = ...,
-    eps: float | str | Sequence[float | str] = ...,
     attack_steps: int = ...,
     steps: int = ...,
     batch_size: int = ...,
@@ -417,13 +443,15 @@ def train_encoder(
         resize: Resize as the model's library does, or to the centre square. See docs/train.md.
         mean: Subtracted from pixels in [0, 1], per channel. By default the model config's, or 0.
         std: What they are then divided by. By default the model config's, or 1.
+        norm: The norm of eps. With several, each image trains on the attack that raises its loss
+            most.
+        eps: The budget in each norm, for pixels from 0 to 1.
         model: Required. A timm or open_clip name, or a Hugging Face id or directory.
         weights: A state dict to start from, or an open_clip tag.
         lora: Train low-rank adapters, not all weights.
         rank: The rank of each adapter.
         patch_tokens: Also hold the last layer's tokens, which vision-language models read.
         method: The curriculum, or FARE's attack at full strength on every step.
-        eps: The L-infinity budget, in pixels from 0 to 1.
         attack_steps: The number of attack steps at full strength.
         steps: Optimiser steps.
         batch_size: Images per step, over all processes.
@@ -439,44 +467,45 @@ def train_encoder(
 @overload
 def train_encoder(
     *,
-    data: Any = ...,
+    data: Any | Sequence[Any] = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu'] | Sequence[Any] = ...,
     config: str | Path | None = ...,
-    image_column: str | None = ...,
-    label_column: str | None = ...,
-    split_column: str | None = ...,
-    device: str = ...,
-    precision: Literal['auto', 'fp32', 'bf16'] = ...,
-    class_names: str | Path | Sequence[str] | None = ...,
-    seed: int | Sequence[int] = ...,
-    micro_batch: int = ...,
-    replay: bool = ...,
-    save_every: float = ...,
-    log_with: Sequence[str] = ...,
-    image_size: int | None = ...,
-    resize: Literal['model', 'square'] | None = ...,
-    mean: float | Sequence[float] | None = ...,
-    std: float | Sequence[float] | None = ...,
-    model: Any = ...,
-    weights: str | Path | None = ...,
-    lora: bool = ...,
-    rank: int = ...,
-    patch_tokens: bool = ...,
-    method: Literal['dac', 'pgd'] | Sequence[Literal['dac', 'pgd']] = ...,
-    eps: float | str | Sequence[float | str] = ...,
-    attack_steps: int = ...,
-    steps: int = ...,
-    batch_size: int = ...,
-    lr: float = ...,
-    weight_decay: float = ...,
-    crop: float = ...,
-    flip: bool = ...,
-    prompt: str = ...,
-    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
-    test_samples: int | Literal['all'] = ...,
+    image_column: str | None | Sequence[Any] = ...,
+    label_column: str | None | Sequence[Any] = ...,
+    split_column: str | None | Sequence[Any] = ...,
+    device: str | Sequence[Any] = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] | Sequence[Any] = ...,
+    class_names: str | Path | Sequence[str] | None | Sequence[Any] = ...,
+    seed: int | Sequence[Any] = ...,
+    micro_batch: int | Sequence[Any] = ...,
+    replay: bool | Sequence[Any] = ...,
+    save_every: float | Sequence[Any] = ...,
+    log_with: Sequence[str] | Sequence[Any] = ...,
+    image_size: int | None | Sequence[Any] = ...,
+    resize: Literal['model', 'square'] | None | Sequence[Any] = ...,
+    mean: float | Sequence[float] | None | Sequence[Any] = ...,
+    std: float | Sequence[float] | None | Sequence[Any] = ...,
+    norm: Literal['linf', 'l2', 'l1'] | Sequence[Literal['linf', 'l2', 'l1']] | Sequence[Any] = ...,
+    eps: float | str | Sequence[float | str] | Sequence[Any] = ...,
+    model: Any | Sequence[Any] = ...,
+    weights: str | Path | None | Sequence[Any] = ...,
+    lora: bool | Sequence[Any] = ...,
+    rank: int | Sequence[Any] = ...,
+    patch_tokens: bool | Sequence[Any] = ...,
+    method: Literal['dac', 'pgd'] | Sequence[Any] = ...,
+    attack_steps: int | Sequence[Any] = ...,
+    steps: int | Sequence[Any] = ...,
+    batch_size: int | Sequence[Any] = ...,
+    lr: float | Sequence[Any] = ...,
+    weight_decay: float | Sequence[Any] = ...,
+    crop: float | Sequence[Any] = ...,
+    flip: bool | Sequence[Any] = ...,
+    prompt: str | Sequence[Any] = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] | Sequence[Any] = ...,
+    test_samples: int | Literal['all'] | Sequence[Any] = ...,
 ) -> list[Run]:
-    """With a list as `seed` or `method`, return a run for each."""
+    """With a list of values for an option, return a run for each."""
 
 @overload
 def train_d3(
@@ -506,6 +535,8 @@ def train_d3(
     rejected: float = ...,
     abstain_below: float = ...,
     on_reject: Literal['raise', 'nan', 'answer'] = ...,
+    norm: Literal['linf', 'l2'] = ...,
+    eps: float | str | tuple[float | str, ...] | None = ...,
     weights: str | Path = ...,
     stem: Literal['imagenet', 'cifar'] = ...,
     image_size: int = ...,
@@ -513,7 +544,6 @@ def train_d3(
     temperature: float = ...,
     focus: float = ...,
     method: Literal['dac', 'pgd'] = ...,
-    eps: float | str | Sequence[float | str] = ...,
     overshoot: float = ...,
     attack_steps: int = ...,
     eps_ramp: float | None = ...,
@@ -570,6 +600,8 @@ def train_d3(
         abstain_below: Reject only if the selected adapter's confidence is at most this. 0 never
             rejects.
         on_reject: What `model(images)` does with a rejected image in Python. See docs/d3.md.
+        norm: The norm of eps. The attacks on the routed system exist only in these.
+        eps: The budget, for pixels from 0 to 1. Over 64 px, 4/255 unless given.
         weights: A timm name of ImageNet weights for ResNet-18, or a file of them.
         stem: The standard stem, on images upsampled by 2, or a 3 x 3 stem with no pooling.
         image_size: The side length to which images are resized. eps applies at this size.
@@ -577,7 +609,6 @@ def train_d3(
         temperature: RCE-TF's temperature. With 1, and no focus, it is plain RCE.
         focus: RCE-TF's focal exponent.
         method: Train the robust adapters with the curriculum, or with a fixed full-strength PGD.
-        eps: The L-infinity budget, in pixels from 0 to 1.
         overshoot: Train ra-rce at this multiple of eps.
         attack_steps: The number of attack steps at full strength. For --method pgd, 10 unless
             given.
@@ -607,60 +638,61 @@ def train_d3(
 @overload
 def train_d3(
     *,
-    data: Any = ...,
+    data: Any | Sequence[Any] = ...,
     out: str | Path | None = ...,
-    preset: Literal['auto', 'cpu', 'gpu', 'paper'] = ...,
+    preset: Literal['auto', 'cpu', 'gpu', 'paper'] | Sequence[Any] = ...,
     config: str | Path | None = ...,
-    image_column: str | None = ...,
-    label_column: str | None = ...,
-    split_column: str | None = ...,
-    device: str = ...,
-    precision: Literal['auto', 'fp32', 'bf16'] = ...,
-    class_names: str | Path | Sequence[str] | None = ...,
-    seed: int | Sequence[int] = ...,
-    micro_batch: int = ...,
-    replay: bool = ...,
-    save_every: float = ...,
-    log_with: Sequence[str] = ...,
-    adapters: Sequence[Literal['ca-ce', 'ca-rce', 'ra-ce', 'ra-rce']] = ...,
-    divergences: Sequence[Literal['jsd', 'skl']] = ...,
-    fusion: Literal['equal', 'logistic'] = ...,
-    rule: Literal['margin', 'guarded', 'paper', 'confident', 'robust'] = ...,
-    safety_cost: float = ...,
-    overruled: float = ...,
-    suspicious: float = ...,
-    rejected: float = ...,
-    abstain_below: float = ...,
-    on_reject: Literal['raise', 'nan', 'answer'] = ...,
-    weights: str | Path = ...,
-    stem: Literal['imagenet', 'cifar'] = ...,
-    image_size: int = ...,
-    size: int = ...,
-    temperature: float = ...,
-    focus: float = ...,
-    method: Literal['dac', 'pgd'] | Sequence[Literal['dac', 'pgd']] = ...,
-    eps: float | str | Sequence[float | str] = ...,
-    overshoot: float = ...,
-    attack_steps: int = ...,
-    eps_ramp: float | None = ...,
-    steps: int = ...,
-    clean_share: float = ...,
-    warm_start: float = ...,
-    distill: float = ...,
-    batch_size: int = ...,
-    optimizer: Literal['muon', 'adamw'] = ...,
-    lr: float = ...,
-    weight_decay: float = ...,
-    average: float = ...,
-    awp: float = ...,
-    shift: int = ...,
-    flip: bool | None = ...,
-    calibration_share: float = ...,
-    suite: Literal['default', 'pgd20', 'autoattack'] = ...,
-    attacks: Sequence[Literal['transfer', 'adaptive', 'detector-aware', 'selective', 'orthogonal', 'consensus', 'routing', 'cw', 'ead']] = ...,
-    test_samples: int | Literal['all'] = ...,
+    image_column: str | None | Sequence[Any] = ...,
+    label_column: str | None | Sequence[Any] = ...,
+    split_column: str | None | Sequence[Any] = ...,
+    device: str | Sequence[Any] = ...,
+    precision: Literal['auto', 'fp32', 'bf16'] | Sequence[Any] = ...,
+    class_names: str | Path | Sequence[str] | None | Sequence[Any] = ...,
+    seed: int | Sequence[Any] = ...,
+    micro_batch: int | Sequence[Any] = ...,
+    replay: bool | Sequence[Any] = ...,
+    save_every: float | Sequence[Any] = ...,
+    log_with: Sequence[str] | Sequence[Any] = ...,
+    adapters: Sequence[Literal['ca-ce', 'ca-rce', 'ra-ce', 'ra-rce']] | Sequence[Any] = ...,
+    divergences: Sequence[Literal['jsd', 'skl']] | Sequence[Any] = ...,
+    fusion: Literal['equal', 'logistic'] | Sequence[Any] = ...,
+    rule: Literal['margin', 'guarded', 'paper', 'confident', 'robust'] | Sequence[Any] = ...,
+    safety_cost: float | Sequence[Any] = ...,
+    overruled: float | Sequence[Any] = ...,
+    suspicious: float | Sequence[Any] = ...,
+    rejected: float | Sequence[Any] = ...,
+    abstain_below: float | Sequence[Any] = ...,
+    on_reject: Literal['raise', 'nan', 'answer'] | Sequence[Any] = ...,
+    norm: Literal['linf', 'l2'] | Sequence[Any] = ...,
+    eps: float | str | Sequence[float | str] | Sequence[Any] = ...,
+    weights: str | Path | Sequence[Any] = ...,
+    stem: Literal['imagenet', 'cifar'] | Sequence[Any] = ...,
+    image_size: int | Sequence[Any] = ...,
+    size: int | Sequence[Any] = ...,
+    temperature: float | Sequence[Any] = ...,
+    focus: float | Sequence[Any] = ...,
+    method: Literal['dac', 'pgd'] | Sequence[Any] = ...,
+    overshoot: float | Sequence[Any] = ...,
+    attack_steps: int | Sequence[Any] = ...,
+    eps_ramp: float | None | Sequence[Any] = ...,
+    steps: int | Sequence[Any] = ...,
+    clean_share: float | Sequence[Any] = ...,
+    warm_start: float | Sequence[Any] = ...,
+    distill: float | Sequence[Any] = ...,
+    batch_size: int | Sequence[Any] = ...,
+    optimizer: Literal['muon', 'adamw'] | Sequence[Any] = ...,
+    lr: float | Sequence[Any] = ...,
+    weight_decay: float | Sequence[Any] = ...,
+    average: float | Sequence[Any] = ...,
+    awp: float | Sequence[Any] = ...,
+    shift: int | Sequence[Any] = ...,
+    flip: bool | None | Sequence[Any] = ...,
+    calibration_share: float | Sequence[Any] = ...,
+    suite: Literal['default', 'pgd20', 'autoattack'] | Sequence[Any] = ...,
+    attacks: Sequence[Literal['transfer', 'adaptive', 'detector-aware', 'selective', 'orthogonal', 'consensus', 'routing', 'cw', 'ead']] | Sequence[Any] = ...,
+    test_samples: int | Literal['all'] | Sequence[Any] = ...,
 ) -> list[Run]:
-    """With a list as `seed` or `method`, return a run for each."""
+    """With a list of values for an option, return a run for each."""
 
 def recalibrate(
     run: StrPath | Run,
@@ -745,12 +777,12 @@ def evaluate(
     std: float | Sequence[float] | None = ...,
     data: Any = ...,
     eps: float | str | Sequence[float | str] | None = ...,
-    norm: Literal['linf', 'l2'] = ...,
+    norm: Literal['linf', 'l2', 'l1', 'patch'] | Sequence[Literal['linf', 'l2', 'l1', 'patch']] | None = ...,
     suite: Literal['default', 'pgd20', 'autoattack'] = ...,
     attacks: Sequence[str] | None = ...,
     samples: int | Literal['all'] = ...,
     batch_size: int | None = ...,
-    seed: int | Sequence[int] = ...,
+    seed: int = ...,
     save: bool = ...,
     save_examples: str | Path | None = ...,
 ) -> dict[str, Any]:
@@ -776,8 +808,9 @@ def evaluate(
         std: What they are then divided by. By default the model config's, or 1.
         data: Other labelled images: their test split, or all of them. By default the run's test
             split.
-        eps: One budget or several. By default the one that the run was trained for, or 8/255.
-        norm: The norm in which eps is measured.
+        eps: One budget, several, or one per norm. By default the run's, or 8/255 (4/255 over 64
+            px).
+        norm: The norm of eps, patch for a square's side, or a union. By default the run's.
         suite: The attacks on the classifier, or on each robust adapter of a D3 run.
         attacks: torchattacks classes to add, as FGSM or PGD:steps=20, or attacks on a D3 run's
             system.

@@ -30,7 +30,7 @@ _PADDED_SIZE_COUNT = 4
 
 
 @dataclass(eq=False)
-class Tally:
+class CallState:
     """What the batches of one call record: their passes, and the values for the call's checks.
 
     Attributes:
@@ -85,7 +85,7 @@ class Batch:
     target: Any
     indices: Tensor
     structure: InputStructure
-    tally: Tally
+    tally: CallState
     random: RandomSource
     mask: Tensor | None = None
     ramp: float = 1.0

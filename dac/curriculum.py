@@ -30,12 +30,10 @@ _CALLS_BEFORE_STEP_WARNING = 65  # more than gradient accumulation is likely to 
 
 
 class Curriculum:
-    """Gives each sample only as much attack as training needs.
+    """Runs only as much of an attack as training needs.
 
-    A rule from `dac.rules` decides eps, the scored levels and the stopping condition. The
-    curriculum counts the optimiser steps and runs the attack loop. Without `rule`, the other
+    A rule from `dac.rules` decides eps and when the attack stops. Without `rule`, the other
     arguments build one: a `PaperRule` with `c_max` or `criterion`, and otherwise a `DefaultRule`.
-    The default rule trains below the full eps while the model cannot follow it: see `AdaptiveEps`.
 
     Args:
         attack: `dac.PGD`, a torchattacks object, a `Rerun` or any `Potency`.
@@ -53,12 +51,8 @@ class Curriculum:
         maximum: The level of full strength, in place of the attack's own setting.
         increment: The gap between scored levels. By default they quadruple for an attack that
             must be re-run, and rise by one otherwise.
-        task: As in `PGD`. This and the next five apply to any attack.
-        normalization: As in `PGD`.
-        input_key: As in `PGD`.
-        ignore_index: As in `PGD`.
-        micro_batch_size: As in `PGD`.
-        replay: As in `PGD`. Under the default rule, torchattacks' PGD, PGDL2 and BIM use it too.
+        task: As in `PGD`, like the five arguments after it, which apply to any attack. Under the
+            default rule, torchattacks' PGD, PGDL2 and BIM use `replay` too.
         synchronize: Under `torch.distributed`, sum the rule's statistics over all processes, so
             that they share one state. Every process must then call `step()`.
 

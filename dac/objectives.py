@@ -26,7 +26,7 @@ def trades(clean: Tensor, adversarial: Tensor, y: Tensor, *, beta: float = 6.0) 
         _log_softmax(adversarial, y),
     )
     divergence = _compute_kl_divergence(log_clean, log_adversarial)
-    return adversarial_ce(clean, y) + beta * _average(divergence, aligned)
+    return adversarial_ce(clean, y) + beta * _average_labelled(divergence, aligned)
 
 
 def mart(clean: Tensor, adversarial: Tensor, y: Tensor, *, beta: float = 6.0) -> Tensor:
@@ -39,7 +39,9 @@ def mart(clean: Tensor, adversarial: Tensor, y: Tensor, *, beta: float = 6.0) ->
     log_not_top_wrong = losses.split(log_adversarial, top_wrong_class)[1].logsumexp(1)
     clean_error = 1 - losses.split(log_clean, aligned)[0].exp()
     weighted = _compute_kl_divergence(log_clean, log_adversarial) * clean_error
-    return adversarial_ce(adversarial, y) + _average(beta * weighted - log_not_top_wrong, aligned)
+    return adversarial_ce(adversarial, y) + _average_labelled(
+        beta * weighted - log_not_top_wrong, aligned
+    )
 
 
 def cosine_consistency(
@@ -59,10 +61,10 @@ def cosine_consistency(
 
 def _compute_cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     logits, y = align_labels(logits, y)
-    return _average(functional.cross_entropy(logits, y, reduction="none"), y)
+    return _average_labelled(functional.cross_entropy(logits, y, reduction="none"), y)
 
 
-def _average(values: Tensor, aligned: Tensor) -> Tensor:
+def _average_labelled(values: Tensor, aligned: Tensor) -> Tensor:
     ignored = to_class_indices(aligned) == IGNORED
     return values.masked_fill(ignored, 0).sum() / (~ignored).sum().clamp(min=1)
 

@@ -54,7 +54,7 @@ class Replay[Result]:
         if not is_on_gpu or torch.cuda.is_current_stream_capturing():
             return self._function(*arguments)
         autocast_dtype = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        signature = structure, autocast_dtype, torch.is_grad_enabled(), *map(_describe, leaves)
+        signature = structure, autocast_dtype, torch.is_grad_enabled(), *map(_describe_leaf, leaves)
         if signature not in self._graphs:
             if not self._is_capturable or self.graph_count == _MAX_GRAPH_COUNT:
                 return self._function(*arguments)
@@ -110,7 +110,7 @@ class _Graph:
         return _clone_tensors(self._outputs)
 
 
-def _describe(leaf: Any) -> Any:
+def _describe_leaf(leaf: Any) -> Any:
     return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if torch.is_tensor(leaf) else leaf
 
 

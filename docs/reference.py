@@ -1,12 +1,14 @@
 """Writes api.md, options.md and the stub of adapters_lib from the source. Run `make docs`."""
 
-import ast
 import inspect
 import re
 import textwrap
-from annotationlib import Format
+from annotationlib import Format, get_annotations
+from enum import Enum
+from inspect import Parameter
 from pathlib import Path
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 from adapters_lib import api as functions
@@ -14,11 +16,13 @@ from adapters_lib.cli import COMMANDS
 from adapters_lib.d3.detection.detector import Verdict
 from adapters_lib.d3.model.system import D3
 from adapters_lib.flags import format_option_value, list_choices
+from adapters_lib.runner.options import Requirement, format_flag
 from adapters_lib.runner.options.sweeps import UNSWEPT_OPTIONS
+from adapters_lib.runner.results import format_eps
 from adapters_lib.runner.storage import Run
 from dac.evaluation.examples import Examples
 
-NOTE = "Written by `make docs`, from the source. Edit that, not this page."
+NOTE = "`make docs` writes this page from the source."
 STUB_HEADER = """# Written by `make docs`, from api.py and the options. Edit those, not this file.
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -64,7 +68,7 @@ PUBLIC_API = {
     "dac.Curve": "",
     "dac.Muon": "",
     "dac.WeightAverage": "apply applied",
-    "dac.WeightPerturbation": "",
+    "dac.WeightPerturbation": "update_direction",
     "dac.run_attack": "",
     "dac.frozen": "",
     "dac.fork_rng": "",
@@ -82,45 +86,55 @@ PUBLIC_API = {
     "adapters_lib.export": "",
     "adapters_lib.report": "",
 }
+RETURNED_TYPES = {
+    Examples: "plot save",
+    Run: "metrics evaluations history images",
+    D3: "inspect logits",
+    Verdict: "",
+}
 
 
-def api() -> str:
-    lines = ["# API reference", NOTE]
-    for name, members in PUBLIC_API.items():
-        lines += _entry(name, resolve_name(name), members.split())
-    returned = {
-        Examples: "plot save",
-        Run: "metrics evaluations history images",
-        D3: "inspect logits",
-    }
-    for kind, members in (returned | {Verdict: ""}).items():
-        lines += _entry(kind.__name__, kind, members.split())
-    return "\n\n".join(lines) + "\n"
+def format_api() -> str:
+    lines = ["# API reference", f"{NOTE} The packages carry their type annotations."]
+    objects = {name: (resolve_name(name), members) for name, members in PUBLIC_API.items()}
+    objects |= {kind.__name__: (kind, members) for kind, members in RETURNED_TYPES.items()}
+    for name, (item, members) in objects.items():
+        signature = _format_signature(name.rpartition(".")[2], item)
+        lines += [f"## {name}", signature and f"```py\n{signature}\n```", _format_docstring(item)]
+        for member_name in members.split():
+            member = inspect.getattr_static(item, member_name)
+            signature = _format_signature(member_name, member) or member_name
+            lines.append(f"**`{' '.join(signature.split())}`** {_format_docstring(member)}")
+    return "\n\n".join(filter(None, lines)) + "\n"
 
 
-def options() -> str:
-    lines = ["# Options", f"{NOTE} Defaults are the `cpu` preset's. Every command takes `--json`."]
+def format_options() -> str:
+    """Describe each option under the first command that has it, and list it under the others."""
+    lines = ["# Options", f"{NOTE} The `cpu` preset's defaults are in parentheses."]
+    described = set[tuple[str, str | None]]()
     for command, (model, _) in COMMANDS.items():
-        presets = getattr(model, "presets", {})
-        rows = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
+        new, repeated = [], []
         for name, field in model.model_fields.items():
-            flag = name.upper() if name in model.positionals else "--" + name.replace("_", "-")
+            flag = name.upper() if name in model.positionals else format_flag(name)
             default = "required" if field.is_required() else format_option_value(model, name)
-            others = (
-                f"{p}: {format_option_value(model, name, v[name])}"
-                for p, v in presets.items()
-                if name in v
-            )
-            choices = ", ".join(f"`{choice}`" for choice in list_choices(field.annotation))
-            meaning = f"{field.description}{f' Takes {choices}.' * bool(choices)}"
-            if requirements := model.get_requirements(name):
-                meaning += f" Requires {' and '.join(map(str, requirements))}."
-            rows.append(f"| `{flag}` | {'<br>'.join([default, *others])} | {meaning} |")
-        lines += [f"## dac {command}", str(model.__doc__), "\n".join(rows)]
-    return "\n\n".join(lines) + "\n"
+            choices = "|".join(values) if (values := list_choices(field.annotation))[1:] else ""
+            text = f"`{f'{flag} {choices}'.strip()}`{default and f' ({default})'}"
+            if (name, field.description) in described:
+                repeated.append(text)
+            else:
+                requirements = [str(r) for r in field.metadata if isinstance(r, Requirement)]
+                condition = f" Requires {' and '.join(requirements)}." * bool(requirements)
+                new.append(f"- {text}: {field.description}{condition}")
+            described.add((name, field.description))
+        lines += [f"## dac {command}", str(model.__doc__), "\n".join(new)]
+        lines += [f"It also takes these, as above: {', '.join(repeated)}."] * bool(repeated)
+        for preset, changes in getattr(model, "presets", {}).items():
+            settings = (f"{n}={format_option_value(model, n, v)}" for n, v in changes.items())
+            lines.append(f"Preset `{preset}` sets {', '.join(settings)}.")
+    return "\n\n".join(filter(None, lines)) + "\n"
 
 
-def write_stub() -> str:
+def format_stub() -> str:
     """Return the stub from which editors and type checkers read each function's options."""
     lines = [STUB_HEADER]
     for name in (key.partition(".")[2] for key in PUBLIC_API if key.startswith("adapters_lib.")):
@@ -158,49 +172,59 @@ def write_stub() -> str:
     return "\n".join(lines)
 
 
-def _entry(name: str, member: Any, member_names: list[str]) -> list[str]:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(member)))
-    node: Any = tree if inspect.ismodule(member) else tree.body[0]
-    children = {getattr(child, "name", None): child for child in node.body}
-    lines = [f"## {name}", *_described(node)]
-    for member_name in member_names:
-        lines += [
-            f"### {name}.{member_name}".replace("_", r"\_"),
-            *_described(children[member_name]),
-        ]
-    return lines
+def _strip_options(item: Any) -> Any:
+    """Return a function as its source has it, since options.md lists the options."""
+    if "__signature__" not in getattr(item, "__dict__", ()):
+        return item
+    plain = FunctionType(item.__code__, item.__globals__, argdefs=item.__defaults__)
+    plain.__kwdefaults__ = item.__kwdefaults__
+    return plain
 
 
-def _described(node: Any) -> list[str]:
-    text = re.sub(r"\n {8}", " ", ast.get_docstring(node) or "")
+def _format_docstring(item: Any) -> str:
+    text = re.sub(r"\n {8}", " ", inspect.cleandoc(_strip_options(item).__doc__ or ""))
     text = re.sub(r"\n {4}(\w+):", r"\n- `\1`:", text)
-    text = re.sub(r"(>>> .*)", r"```pycon\n\1\n```", text, flags=re.DOTALL)
-    signature = _signature(node)
-    return [f"```py\n{signature}\n```"] * bool(signature) + [text] * bool(text)
+    return re.sub(r"(>>> .*)", r"```pycon\n\1\n```", text, flags=re.DOTALL)
 
 
-def _signature(node: Any) -> str:
-    if isinstance(node, ast.ClassDef):
-        built = [c for c in node.body if getattr(c, "name", "") == "__init__"]
-        fields = (ast.unparse(c) for c in node.body if isinstance(c, ast.AnnAssign | ast.Assign))
-        public = (
-            re.sub(r" = field\(repr=False\)|field\(default=(\w+).*", r"\1", f) for f in fields
-        )
-        listed = "\n".join(field for field in public if not field.startswith("_"))
-        return _signature(built[0]).replace("__init__", node.name) if built else listed
-    if not isinstance(node, ast.FunctionDef):
+def _format_signature(name: str, item: Any) -> str:
+    """Return how `item` is called or, for a class that takes no arguments, its attributes."""
+    if not callable(item):
         return ""
-    if any("property" in ast.unparse(decorator) for decorator in node.decorator_list):
-        return f"{node.name}: {ast.unparse(node.returns or node)}"
-    arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
-    result = ast.unparse(node.returns) if node.returns else "None"
-    line = f"{node.name}({arguments})" + f" -> {result}" * (result != "None")
-    return textwrap.fill(line, 100, subsequent_indent="    ")
+    if inspect.isclass(item) and issubclass(item, Enum):
+        return ", ".join(item.__members__)
+    signature = inspect.signature(_strip_options(item), annotation_format=Format.STRING)
+    parameters = [p for p in signature.parameters.values() if not p.name.startswith(("_", "self"))]
+    if getattr(item, "_is_protocol", False) or (inspect.isclass(item) and not parameters):
+        attributes = get_annotations(item, format=Format.STRING)
+        return textwrap.fill(
+            ", ".join(_format_parameter(n, vars(item).get(n, Parameter.empty)) for n in attributes),
+            100,
+        )
+    words = []
+    for p in parameters:
+        words += ["*"] * (p.kind == p.KEYWORD_ONLY and not any(w.startswith("*") for w in words))
+        prefix = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+        words.append(_format_parameter(prefix + p.name, p.default))
+    return textwrap.fill(f"{name}({', '.join(words)})", 100, subsequent_indent="    ")
 
+
+def _format_parameter(name: str, default: Any) -> str:
+    if default is Parameter.empty:
+        return name
+    if name == "eps" and isinstance(default, float):
+        return f"{name}={format_eps(default)}"
+    text = getattr(default, "__name__", repr(default))
+    return f"{name}={'...' if text.startswith('<') else text}"
+
+
+PAGES = {
+    "docs/api.md": format_api,
+    "docs/options.md": format_options,
+    "adapters_lib/__init__.pyi": format_stub,
+}
 
 if __name__ == "__main__":
-    for page in (api, options):
-        Path(__file__).with_name(f"{page.__name__}.md").write_text(page(), encoding="utf-8")
-    Path(__file__).parents[1].joinpath("adapters_lib/__init__.pyi").write_text(
-        write_stub(), "utf-8"
-    )
+    root = Path(__file__).parents[1]
+    for path, format_page in PAGES.items():
+        (root / path).write_text(format_page(), encoding="utf-8")

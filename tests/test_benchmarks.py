@@ -69,7 +69,7 @@ def test_replace_table_preserves_surrounding_text(tmp_path, old):
 
 
 def test_autoattack_runs_on_first_and_last_methods():
-    table = training.AttackComparison(**TINY | {"rivals": ("n-fgsm",), "autoattack": 1}).run()
+    table = training.AttackComparison(**TINY | {"baselines": ("n-fgsm",), "autoattack": 1}).run()
     assert ["autoattack" in run for run in table.records] == [True, False, True]
     assert table.caption.count("under AutoAttack") == 2
 
@@ -127,7 +127,7 @@ def test_peer_attacks_match_dac_loss_increase(cnn):
 
 
 def test_art_trainer_learns_in_configured_steps():
-    benchmark = training.AttackComparison(steps=25, eps=0.01, rivals=("art",))
+    benchmark = training.AttackComparison(steps=25, eps=0.01, baselines=("art",))
     model, _ = benchmark.train_model(benchmark.build_trainers()["ART PGD-10"], seed=0)
     x, y = benchmark.load_test_tensors()
     assert model[0][1].num_batches_tracked == 25

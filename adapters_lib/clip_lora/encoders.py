@@ -46,11 +46,13 @@ def enable_fast_path(clip: Any, architecture: dict[str, Any]) -> set[str]:
     """Prepare the encoders that this module implements. Return "image", "text", both or neither."""
     image_config, text_config = architecture["vision_cfg"], architecture.get("text_cfg", {})
     transformers = {}
-    if isinstance(clip.visual, open_clip.transformer.VisionTransformer) and _sets_only(
+    if isinstance(clip.visual, open_clip.transformer.VisionTransformer) and _overrides_only(
         _IMAGE_KEYS, image_config, open_clip.CLIPVisionCfg
     ):
         transformers["image"] = clip.visual.transformer
-    if type(clip) is open_clip.CLIP and _sets_only(_TEXT_KEYS, text_config, open_clip.CLIPTextCfg):
+    if type(clip) is open_clip.CLIP and _overrides_only(
+        _TEXT_KEYS, text_config, open_clip.CLIPTextCfg
+    ):
         transformers["text"] = clip.transformer
     for transformer in transformers.values():
         for block in transformer.resblocks:
@@ -58,7 +60,7 @@ def enable_fast_path(clip: Any, architecture: dict[str, Any]) -> set[str]:
     return set(transformers)
 
 
-def _sets_only(keys: frozenset[str], config: dict[str, Any], defaults: type) -> bool:
+def _overrides_only(keys: frozenset[str], config: dict[str, Any], defaults: type) -> bool:
     return all(key in keys or value == getattr(defaults, key) for key, value in config.items())
 
 

@@ -34,7 +34,7 @@ def predict_with_run(options: PredictOptions, passed_model: Any, images: Any) ->
         white_levels = files.white_levels
     model = load_model(options, passed_model).to(context.device)
     model.preprocess = replace(model.preprocess, white_levels=white_levels)
-    return _predict(model, items, options.batch_size, context, len(items))
+    return _predict_items(model, items, options.batch_size, context, len(items))
 
 
 def predict_with_model(model: Any, arguments: dict[str, Any], images: Any) -> Predictions:
@@ -46,10 +46,10 @@ def predict_with_model(model: Any, arguments: dict[str, Any], images: Any) -> Pr
     options = PredictOptions.parse(arguments | {"run": "", "images": [""]})
     device = next(model.parameters()).device
     context = hardware.ExecutionContext(device, should_use_bf16(options.precision, device))
-    return _predict(model, _iter_images(images), options.batch_size, context)
+    return _predict_items(model, _iter_images(images), options.batch_size, context)
 
 
-def _predict(
+def _predict_items(
     model: Any,
     items: Iterable[Any],
     batch_size: int,

@@ -43,7 +43,7 @@ def write_atomic(path: Path, content: bytes) -> None:
     try:
         with _translate_write_errors(path):
             _write_and_sync(temporary_path, 0, content)
-            _rename(temporary_path, path)
+            _rename_with_retries(temporary_path, path)
     finally:
         temporary_path.unlink(missing_ok=True)
 
@@ -69,9 +69,9 @@ def create_directory_atomic(directory: Path) -> Iterator[Path]:
         yield temporary_directory
         if exists:
             for path in list(temporary_directory.iterdir()):
-                _rename(path, directory / path.name)
+                _rename_with_retries(path, directory / path.name)
         else:
-            _rename(temporary_directory, directory)
+            _rename_with_retries(temporary_directory, directory)
     finally:
         rmtree(temporary_directory, ignore_errors=True)
 
@@ -106,7 +106,7 @@ def _write_and_sync(path: Path, offset: int, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _rename(source: Path, target: Path) -> None:
+def _rename_with_retries(source: Path, target: Path) -> None:
     """Retry, because Windows refuses while a reader or a virus scanner has either path open."""
     for delay in _RENAME_DELAYS:
         with suppress(PermissionError):

@@ -16,7 +16,7 @@ from benchmarks.harness.training import AttackFactory, Trainer, TrainingBenchmar
 from dac.batch import Criterion
 from dac.rules import AttackConfig, StopDecision, StoppingPolicy
 
-Rival = Literal["art", "foolbox", "fgsm", "n-fgsm", "pgd-2", "wrapped"]
+Baseline = Literal["art", "foolbox", "fgsm", "n-fgsm", "pgd-2", "wrapped"]
 
 
 class AttackComparison(TrainingBenchmark):
@@ -24,7 +24,7 @@ class AttackComparison(TrainingBenchmark):
 
     attack: Literal["pgd", "cw", "ead"] = "pgd"
     """C&W and EAD are evaluated in L2, by the default suite and by the training attack."""
-    rivals: tuple[Rival, ...] = ("art", "foolbox", "fgsm", "n-fgsm", "pgd-2", "wrapped")
+    baselines: tuple[Baseline, ...] = ("art", "foolbox", "fgsm", "n-fgsm", "pgd-2", "wrapped")
     """The methods to run in addition to torchattacks' PGD-10 and dac, with --attack pgd."""
     with_clean: bool = False
     """Also train with no attack."""
@@ -54,7 +54,7 @@ class AttackComparison(TrainingBenchmark):
         if self.attack != "pgd":
             return {"Fixed": trainer(self.build_frozen_attack), **clean, "dac": wrapped}
         art = partial(peers.train_with_art, split=self.dataset.train, eps=eps, context=self.context)
-        rivals: dict[Rival, tuple[str, Trainer]] = {
+        baselines: dict[Baseline, tuple[str, Trainer]] = {
             "art": ("ART PGD-10", art),
             "foolbox": ("foolbox PGD-10", trainer(partial(peers.build_foolbox_pgd, eps=eps))),
             "fgsm": ("torchattacks FGSM", trainer(partial(torchattacks.FGSM, eps=eps))),
@@ -64,7 +64,7 @@ class AttackComparison(TrainingBenchmark):
         }
         return {
             "torchattacks PGD-10": trainer(self.build_fixed_attack),
-            **dict(rivals[name] for name in self.rivals),
+            **dict(baselines[name] for name in self.baselines),
             **clean,
             "dac": trainer(self.build_curriculum),
         }

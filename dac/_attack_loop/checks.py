@@ -13,7 +13,7 @@ from dac._torch_utils.inputs import move_tensors
 from dac._torch_utils.labels import check_labels, ignore_invalid_labels
 from dac._torch_utils.outputs import check_not_probabilities
 from dac._torch_utils.transfers import Check, check_now
-from dac.batch import Tally
+from dac.batch import CallState
 from dac.threats import Threat, describe_unit_error
 
 _MIN_SAMPLES_TO_REJECT = 8  # fewer normalised images could all be brighter than the mean
@@ -81,7 +81,7 @@ def check_batch_statistics(modules: list[nn.Module]) -> None:
         )
 
 
-def check_extrema(tally: Tally, check: Check) -> None:
+def check_extrema(tally: CallState, check: Check) -> None:
     """Warn if the call's outputs or gradients were not finite, or its gradients all zero."""
     if tally.output_extrema:
         extrema = filter(None, (tally.output_extrema, tally.gradient_extrema))

@@ -27,7 +27,7 @@ from dac._torch_utils.model_wrappers import get_model_device, unwrap_ddp
 from dac._torch_utils.rng import RandomSource, draw_seed
 from dac._torch_utils.transfers import Check, DeferredChecks, check_now
 from dac._torch_utils.validation import check_count
-from dac.batch import Batch, Tally
+from dac.batch import Batch, CallState
 from dac.memory_format import prefers_channels_last
 from dac.outcome import Outcome
 from dac.potency import Potency, ReplayMode, StepPlan, add_default_members
@@ -238,7 +238,7 @@ class AttackRunner:
                 )
         checks.check_inputs(clean, threat, check, is_masked=mask is not None)
         x0 = threat.clamp(threat.to_pixels(clean))
-        tally = Tally(min(data.size, call.micro_batch_size or data.size))
+        tally = CallState(min(data.size, call.micro_batch_size or data.size))
         if isinstance(task, tasks.Classification):
             labels = y if is_whole else _prepare_target(task, all_labels, options.ignore_index)
             tally.check_output = partial(checks.check_logits, labels, check, not self._validated)

@@ -141,7 +141,7 @@ def _split_inputs(x: Any, input_key: InputKey, needs_floats: bool) -> tuple[Tens
     attacked_index = indices[input_key]
     leaves[attacked_index] = None
     row_leaves = [index for index, leaf in enumerate(leaves) if has_rows(leaf)]
-    template = _rebuild(x, indices if isinstance(x, Mapping) else [*indices.values()])
+    template = _rebuild_container(x, indices if isinstance(x, Mapping) else [*indices.values()])
     return attacked, InputStructure(template, leaves, attacked_index, row_leaves, input_key)
 
 
@@ -195,13 +195,15 @@ def _map_leaves(
     function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] = lambda _: False
 ) -> Any:
     if isinstance(value, Mapping):
-        return _rebuild(value, {k: _map_leaves(function, v, is_leaf) for k, v in value.items()})
+        return _rebuild_container(
+            value, {k: _map_leaves(function, v, is_leaf) for k, v in value.items()}
+        )
     if isinstance(value, tuple | list) and not is_leaf(value):
-        return _rebuild(value, [_map_leaves(function, item, is_leaf) for item in value])
+        return _rebuild_container(value, [_map_leaves(function, item, is_leaf) for item in value])
     return function(value)
 
 
-def _rebuild(container: Any, items: Any) -> Any:
+def _rebuild_container(container: Any, items: Any) -> Any:
     if isinstance(container, MutableMapping):
         rebuilt = copy.copy(container)  # keeps the attributes of a transformers batch
         for key, item in items.items():

@@ -83,7 +83,7 @@ def check_logits_come_first(output: Any) -> None:
     if isinstance(output, tuple | list) and not torch.compiler.is_compiling():
         first, *others = _list_tensors(output).values() or [torch.empty(0)]
         rivals = {t.grad_fn for t in others if t.ndim == first.ndim and t.shape != first.shape}
-        # Features are no rival of the logits that are computed from them.
+        # Features cannot be mistaken for the logits that are computed from them.
         if rivals and not hasattr(output, "logits") and not rivals <= _find_ancestors(first):
             raise ValueError(
                 f"The model returns a tuple of outputs, {_get_shapes(output)}, in which the logits "

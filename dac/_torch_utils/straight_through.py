@@ -44,7 +44,10 @@ class StraightThrough(TorchFunctionMode):
         if name in _FIRST_LAYERS and first.is_floating_point() and not self._is_connected:
             shapes = self._zero.shape, self._zero.reshape(len(self._zero), -1).shape
             if not first.requires_grad and first.shape in shapes:
-                args = (first := self._link(first, self._zero.reshape(first.shape)), *args[1:])
+                args = (
+                    first := self._attach_gradient(first, self._zero.reshape(first.shape)),
+                    *args[1:],
+                )
             self._is_connected = first.requires_grad
         if not (first.requires_grad and torch.is_grad_enabled()):
             return function(*args, **kwargs)
@@ -62,7 +65,7 @@ class StraightThrough(TorchFunctionMode):
             return result
         with torch.no_grad():
             exact = function(first.clone(), *args[1:], **kwargs)
-        result = self._link(exact, surrogate)
+        result = self._attach_gradient(exact, surrogate)
         return result if base_name == name else first.copy_(result)
 
     def _follow_integers(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -75,10 +78,10 @@ class StraightThrough(TorchFunctionMode):
         if _is_integer_like(result, source):
             self._float_sources[result] = source
         elif result.shape == source.shape and not result.requires_grad:
-            return self._link(result, source)
+            return self._attach_gradient(result, source)
         return result
 
-    def _link(self, exact: Tensor, surrogate: Tensor) -> Tensor:
+    def _attach_gradient(self, exact: Tensor, surrogate: Tensor) -> Tensor:
         """Return the values of `exact`, with the gradient of `surrogate`."""
         self.applied = True
         return exact + (surrogate - surrogate.detach()).to(exact.dtype)

@@ -51,7 +51,9 @@ def _upload(values: Tensor | tuple[float, ...], ndim: int, like: Tensor) -> Tens
 
 def check_now(scalars: Sequence[Tensor], callback: Callable[..., None]) -> None:
     on_host = scalars[0].is_cpu
-    callback(*([value.item() for value in scalars] if on_host else _stack(scalars).tolist()))
+    callback(
+        *([value.item() for value in scalars] if on_host else _stack_scalars(scalars).tolist())
+    )
 
 
 @dataclass
@@ -72,7 +74,7 @@ class DeferredChecks:
     def start_copy(self) -> None:
         if self._scalars:
             device = self._scalars[0].device
-            self._values = _stack(self._scalars).to("cpu", non_blocking=True)
+            self._values = _stack_scalars(self._scalars).to("cpu", non_blocking=True)
             self._copied = torch.Event(device)
             self._copied.record(torch.accelerator.current_stream(device))
 
@@ -89,5 +91,5 @@ class DeferredChecks:
             raise
 
 
-def _stack(scalars: Sequence[Tensor]) -> Tensor:
+def _stack_scalars(scalars: Sequence[Tensor]) -> Tensor:
     return torch.stack([value.float() for value in scalars])

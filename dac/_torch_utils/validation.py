@@ -39,13 +39,15 @@ class StaleModelDetector:
     def __init__(self, model: nn.Module) -> None:
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._version = self._sum_versions()
-        self._hooks = [p.register_post_accumulate_grad_hook(self._stop) for p in self._parameters]
+        self._hooks = [
+            p.register_post_accumulate_grad_hook(self._remove_hooks) for p in self._parameters
+        ]
         self._step_count = 0
 
     def check_step(self) -> None:
         """Raise ValueError if optimiser steps give the model no gradient and no update."""
         if not self._hooks or self._sum_versions() != self._version:
-            return self._stop()
+            return self._remove_hooks()
         self._step_count += 1
         if self._step_count >= _STEPS_BEFORE_ERROR:
             raise ValueError(
@@ -54,7 +56,7 @@ class StaleModelDetector:
                 "Curriculum on the model that you train, and call load_state_dict."
             )
 
-    def _stop(self, parameter: Tensor | None = None) -> None:
+    def _remove_hooks(self, parameter: Tensor | None = None) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 

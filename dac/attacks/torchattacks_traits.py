@@ -16,7 +16,7 @@ class AttackTraits:
     loss: Loss = cross_entropy
 
 
-def _minimum_norm_traits(norm: NormName, potency: str | None = "steps") -> AttackTraits:
+def _build_minimum_norm_traits(norm: NormName, potency: str | None = "steps") -> AttackTraits:
     return AttackTraits(potency, None, norm, margin)
 
 
@@ -29,15 +29,15 @@ TRAITS = {
     "PIFGSMPP": AttackTraits("num_iter_set", "max_epsilon"),
     "SPSA": AttackTraits("nb_iter", loss=margin),
     "Square": AttackTraits("n_queries", loss=margin),
-    "CW": _minimum_norm_traits("l2"),
-    "DeepFool": _minimum_norm_traits("l2"),
-    "FAB": _minimum_norm_traits("linf"),
-    "EADEN": _minimum_norm_traits("l1", "max_iterations"),
-    "EADL1": _minimum_norm_traits("l1", "max_iterations"),
-    "SparseFool": _minimum_norm_traits("l1"),
-    "OnePixel": _minimum_norm_traits("l1"),
-    "Pixle": _minimum_norm_traits("l1", "restarts"),
-    "JSMA": _minimum_norm_traits("l1", None),
+    "CW": _build_minimum_norm_traits("l2"),
+    "DeepFool": _build_minimum_norm_traits("l2"),
+    "FAB": _build_minimum_norm_traits("linf"),
+    "EADEN": _build_minimum_norm_traits("l1", "max_iterations"),
+    "EADL1": _build_minimum_norm_traits("l1", "max_iterations"),
+    "SparseFool": _build_minimum_norm_traits("l1"),
+    "OnePixel": _build_minimum_norm_traits("l1"),
+    "Pixle": _build_minimum_norm_traits("l1", "restarts"),
+    "JSMA": _build_minimum_norm_traits("l1", None),
 }
 NATIVE = ("PGD", "PGDL2", "BIM", "MIFGSM", "TPGD")
 UNSUPPORTED = {

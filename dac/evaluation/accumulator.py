@@ -66,11 +66,11 @@ class EvaluationAccumulator:
         """Check every sample and label of `data`, before the first attack starts."""
         self._check_inputs(data.inputs, self.threats)
         if data.size:
-            self._apply(lambda batch: batch.output, data.select(slice(2)), data)
+            self._call_on_clean_batch(lambda batch: batch.output, data.select(slice(2)), data)
 
     def add_batch(self, data: LabelledBatch, on_stage: Callable[[str], None]) -> None:
         self._check_inputs(data.inputs, self.threats[:-1])  # creating the batch checks the last
-        self._apply(partial(self._evaluate_batch, on_stage, data), data)
+        self._call_on_clean_batch(partial(self._evaluate_batch, on_stage, data), data)
 
     def _check_inputs(self, inputs: Tensor, threats: Sequence[Threat]) -> None:
         for threat in threats if self.options.layer is None else ():
@@ -88,7 +88,7 @@ class EvaluationAccumulator:
         self._random = RandomSource(torch.device(state["device"]), self.seed)
         self._random.set_state(state["random"])
 
-    def _apply[T](
+    def _call_on_clean_batch[T](
         self,
         function: Callable[[Batch], T],
         data: LabelledBatch,
@@ -240,7 +240,9 @@ class EvaluationAccumulator:
 
         def compute_logits(rows: Tensor, inputs: Tensor) -> Tensor:
             selected = LabelledBatch(inputs, structure[rows], labels[rows])
-            return eight_bit._apply(lambda batch: to_class_logits(batch.output).cpu(), selected)
+            return eight_bit._call_on_clean_batch(
+                lambda batch: to_class_logits(batch.output).cpu(), selected
+            )
 
         def attack_eight_bit(rows: Tensor, inputs: Tensor) -> tuple[Tensor, Sequence[str]]:
             eight_bit.threats = [replace(threat, eight_bit=True)]

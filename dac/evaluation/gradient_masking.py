@@ -43,10 +43,10 @@ class ModelTraits:
 def inspect_model(batch: Batch) -> ModelTraits:
     """Probe the model on a few samples. Raise ValueError if no accuracy could be trusted."""
     probe = batch[:_PROBE_SIZE]
-    first = _predict(probe)
-    draws = [(_predict(probe) - first).abs().amax() for _ in range(_DRAW_COUNT - 1)]
+    first = _predict_logits(probe)
+    draws = [(_predict_logits(probe) - first).abs().amax() for _ in range(_DRAW_COUNT - 1)]
     # The batch size stays the same, so that the kernels and their rounding do too.
-    among_copies = _predict(probe[torch.zeros_like(probe.indices)])
+    among_copies = _predict_logits(probe[torch.zeros_like(probe.indices)])
     spread = first.abs().amax()
     if counts_labels(batch.task):
         top, runner_up = first.topk(2, dim=1).values.unbind(1)
@@ -80,7 +80,7 @@ def check_resolution(batch: Batch) -> None:
         )
 
 
-def _predict(batch: Batch) -> Tensor:
+def _predict_logits(batch: Batch) -> Tensor:
     return to_class_logits(batch.predict(batch.inputs)).nan_to_num(0, 0, 0)
 
 

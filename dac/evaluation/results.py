@@ -55,7 +55,7 @@ class Evaluation:
         robust: Those among them that no attack made it mispredict.
         per_class: A `ClassAccuracy` for each class index that has labels.
         passes: Samples put through the model, in all.
-        warnings: Reasons to doubt `robust_score`.
+        warnings: Signs that `robust_score` is too high.
         per_attack: With `per_attack=True`, the score under the suite and each attack alone.
     """
 

@@ -94,7 +94,7 @@ class WorstCase:
         self._remaining: Tensor | None = None
 
     def find_remaining(self) -> Tensor:
-        return _can_fall(self.scores, self.clean.task)
+        return _can_decrease(self.scores, self.clean.task)
 
     def select_remaining(self) -> Batch:
         """The clean samples whose score can still fall."""
@@ -206,11 +206,11 @@ class _RecordingPolicy(StoppingPolicy):
             return None
         if level == self.config.max_level or level not in self.sync_levels:
             return None
-        finished = ~_can_fall(self.scores[rows], batch.task)
+        finished = ~_can_decrease(self.scores[rows], batch.task)
         return StopDecision(finished | batch.state.get("pruned_mask", False))
 
 
-def _can_fall(scores: Tensor, task: Task) -> Tensor:
+def _can_decrease(scores: Tensor, task: Task) -> Tensor:
     return flatten_samples(scores > (0 if counts_labels(task) else -math.inf)).any(1)
 
 
@@ -229,7 +229,7 @@ class AveragedBatch(Batch):
 
     @cached_property
     def gradient(self) -> Tensor:
-        draws = (_convert(self, Batch).gradient for _ in range(GRADIENT_DRAWS))
+        draws = (_convert_batch(self, Batch).gradient for _ in range(GRADIENT_DRAWS))
         return sum(draws, torch.zeros_like(self.x)) / GRADIENT_DRAWS
 
     @cached_property
@@ -246,20 +246,20 @@ class ExpectedWorstCase(WorstCase):
 
     def __init__(self, clean: Batch, output: Tensor) -> None:
         super().__init__(clean, output)
-        self.scores, self._mean_margin, mean_output = _estimate(clean, FINAL_DRAWS)
+        self.scores, self._mean_margin, mean_output = _estimate_means(clean, FINAL_DRAWS)
         if self.min_margins is not None:
             self.min_margins = None
             clean.state["margins"] = compute_margins(mean_output, clean.y)
 
     def finish(self) -> None:
         # New draws, since those that selected an example are biased in its favour.
-        self.scores = _estimate(self.clean.moved_unchecked(self.pixels), FINAL_DRAWS)[0]
+        self.scores = _estimate_means(self.clean.moved_unchecked(self.pixels), FINAL_DRAWS)[0]
         self._remaining = None
 
     def _run_attack(self, attack: Potency, batch: Batch, rows: Tensor) -> None:
         policy = StoppingPolicy(AttackConfig(attack.levels))
-        pixels = run_attack_loop(attack, _convert(batch, AveragedBatch), policy)[0]
-        scores, mean_margin, _ = _estimate(batch.moved_unchecked(pixels), _SELECTION_DRAWS)
+        pixels = run_attack_loop(attack, _convert_batch(batch, AveragedBatch), policy)[0]
+        scores, mean_margin, _ = _estimate_means(batch.moved_unchecked(pixels), _SELECTION_DRAWS)
         change = flatten_samples(scores - self.scores[rows]).sum(1)
         improved = (change < 0) | ((change == 0) & (mean_margin > self._mean_margin[rows]))
         updates = (self.pixels, pixels), (self.scores, scores), (self._mean_margin, mean_margin)
@@ -267,7 +267,7 @@ class ExpectedWorstCase(WorstCase):
             stored[rows] = torch.where(broadcast_per_sample(improved, new), new, stored[rows])
 
 
-def _estimate(batch: Batch, draw_count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _estimate_means(batch: Batch, draw_count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the means, over draws, of `compute_scores`, the margin or loss, and the output."""
     inputs, totals = batch.inputs, None
     for _ in range(draw_count):
@@ -282,5 +282,5 @@ def _estimate(batch: Batch, draw_count: int) -> tuple[Tensor, Tensor, Tensor]:
     return scores, mean_margin, mean_output
 
 
-def _convert[T: Batch](batch: Batch, batch_class: type[T]) -> T:
+def _convert_batch[T: Batch](batch: Batch, batch_class: type[T]) -> T:
     return batch_class(**{name: getattr(batch, name) for name in Batch.__match_args__})

@@ -126,10 +126,10 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-20)
     with torch.autocast(x.device.type, enabled=False):
         # Many CPUs only emulate bf16.
-        return _iterate_on_gram(x) if x.device.type == "cpu" else _iterate(x.bfloat16())
+        return _iterate_on_gram(x) if x.device.type == "cpu" else _run_newton_schulz(x.bfloat16())
 
 
-def _iterate(x: Tensor) -> Tensor:
+def _run_newton_schulz(x: Tensor) -> Tensor:
     for _ in range(_ITERATION_COUNT):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=_B, alpha=_C), x, beta=_A)
@@ -137,7 +137,7 @@ def _iterate(x: Tensor) -> Tensor:
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
-    """`_iterate` with two products of `x`'s width instead of ten. It needs fp32's precision."""
+    """`_run_newton_schulz` with two products of `x`'s width instead of ten. It needs fp32's precision."""
     gram, product = x @ x.mT, x
     for index in range(_ITERATION_COUNT):
         factor = gram.baddbmm(gram, gram, beta=_B, alpha=_C)

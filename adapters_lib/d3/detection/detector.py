@@ -137,9 +137,9 @@ class Detector(nn.Module):
 
 
 def compute_margin(logits: Tensor, y: Tensor) -> Tensor:
-    """Return the signed 8th root of `p_y ** 8 - p_r ** 8`, where r is the most probable rival.
+    """Return the signed 8th root of `p_y ** 8 - p_r ** 8`, where r is the top wrong class.
 
-    It has the sign of the logit margin, but is near `p_y` unless the rival is close. An image that
+    It has the sign of the logit margin, but is near `p_y` unless class r is close. An image that
     barely survives an attack tends to keep a high `p_y`, and a misclassified clean image has a low
     one, so a threshold on this separates them better than one on the logit margin.
     """

@@ -25,11 +25,11 @@ _FILL = 128 / 255
 # torchvision's TrivialAugmentWide: (images, N x 1 x 1 x 1 strengths from -1 to 1) -> images
 _OPERATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
     lambda x, s: x,
-    lambda x, s: _warp(x, 1, 0.99 * s, 0.99 * s, 0, 1, 0),
-    lambda x, s: _warp(x, 1, 0, 0, 0.99 * s, 1, 0.99 * s),
-    lambda x, s: _warp(x, 1, 0, -2 * (32 * s).trunc() / x.shape[3], 0, 1, 0),
-    lambda x, s: _warp(x, 1, 0, 0, 0, 1, -2 * (32 * s).trunc() / x.shape[2]),
-    lambda x, s: _warp(x, (a := 0.75 * math.pi * s).cos(), -a.sin(), 0, a.sin(), a.cos(), 0),
+    lambda x, s: _warp_images(x, 1, 0.99 * s, 0.99 * s, 0, 1, 0),
+    lambda x, s: _warp_images(x, 1, 0, 0, 0.99 * s, 1, 0.99 * s),
+    lambda x, s: _warp_images(x, 1, 0, -2 * (32 * s).trunc() / x.shape[3], 0, 1, 0),
+    lambda x, s: _warp_images(x, 1, 0, 0, 0, 1, -2 * (32 * s).trunc() / x.shape[2]),
+    lambda x, s: _warp_images(x, (a := 0.75 * math.pi * s).cos(), -a.sin(), 0, a.sin(), a.cos(), 0),
     lambda x, s: x * (1 + 0.99 * s),
     lambda x, s: x + 0.99 * s * (x - colour.rgb_to_grayscale(x)),
     lambda x, s: x + 0.99 * s * (x - colour.rgb_to_grayscale(x).mean((2, 3), keepdim=True)),
@@ -110,7 +110,7 @@ def _apply_trivial_augment(x: Tensor, choices: Tensor, strengths: Tensor) -> Ten
     return augmented[indices.argsort()].clamp_(0, 1)
 
 
-def _warp(x: Tensor, *matrix: Tensor | float) -> Tensor:
+def _warp_images(x: Tensor, *matrix: Tensor | float) -> Tensor:
     """`matrix` is 2 x 3, row by row, and maps output coordinates in [-1, 1] to input ones."""
     theta = torch.cat([x.new_zeros(len(x), 1, 1, 1) + value for value in matrix], 1).view(-1, 2, 3)
     columns, rows = ((torch.arange(n, device=x.device) * 2 + 1) / n - 1 for n in x.shape[:1:-1])

@@ -151,7 +151,7 @@ def _split_columns(
 ) -> tuple[list[int], list[table_columns.Column]]:
     """Return the line numbers and the columns of the rows below any titles and header."""
 
-    def names_image(cell: str) -> bool:
+    def is_image_reference(cell: str) -> bool:
         return bool(index.find(cell)) or Path(cell).suffix.lower() in discovery.IMAGE_SUFFIXES
 
     def count_headings(line: int) -> int:
@@ -160,7 +160,7 @@ def _split_columns(
         return (len(cells) > 1) * (len(cells) + any(c.has_heading(_KNOWN_HEADING) for c in cells))
 
     preamble = takewhile(
-        lambda n: not any(map(names_image, rows[n])), islice(rows, _MAX_TITLE_ROWS)
+        lambda n: not any(map(is_image_reference, rows[n])), islice(rows, _MAX_TITLE_ROWS)
     )
     header_line = max(filter(count_headings, preamble), key=count_headings, default=0)
     header = rows.get(header_line)

@@ -51,13 +51,13 @@ def is_trivial_augment_safe(split: Split) -> bool:
     features = _extract_features(x)
     if _depends_on_direction(features, _extract_features(x.flip(3)), y):
         return False
-    before, errors = _measure(_whiten(features), y)
+    before, errors = _measure(_whiten_features(features), y)
     histograms = x.flatten(2).quantile(torch.tensor(_QUANTILES), 2).transpose(0, 1).flatten(1)
-    if _measure(_whiten(histograms), y)[0].sum() > _MAX_COLOUR_FRACTION * before.sum():
+    if _measure(_whiten_features(histograms), y)[0].sum() > _MAX_COLOUR_FRACTION * before.sum():
         return False
     min_total = (_MIN_RETAINED_FRACTION + 1 / class_count) * before.sum()
     for extract_invariant in (_extract_without_colour, _extract_without_rotation):
-        after = _measure(_whiten(extract_invariant(x)), y)[0]
+        after = _measure(_whiten_features(extract_invariant(x)), y)[0]
         pair_losses = (before / 3 - after.clamp(min=0)) / errors  # below a third of the distance
         if after.sum() < min_total or pair_losses.max() > _MAX_PAIR_LOSS:
             return False
@@ -70,7 +70,7 @@ def _has_asymmetric_class(differences: Tensor, y: Tensor) -> bool:
     In a symmetric class their signs are random, so the cosines between images sum to about zero.
     """
     # With their negatives they have mean zero, so whitening does not move the origin.
-    whitened = _whiten(torch.cat([differences, -differences]), len(y))[: len(y)]
+    whitened = _whiten_features(torch.cat([differences, -differences]), len(y))[: len(y)]
     by_class = (functional.normalize(whitened[y == label]) for label in y.unique())
     cosines = ((directions @ directions.T).triu(1) for directions in by_class)
     return any(values.sum() > _MAX_ASYMMETRY * values.norm() for values in cosines)
@@ -78,10 +78,12 @@ def _has_asymmetric_class(differences: Tensor, y: Tensor) -> bool:
 
 def _depends_on_direction(features: Tensor, mirrored: Tensor, y: Tensor) -> bool:
     """Whether much of what separates the classes is their direction, or nothing else is evident."""
-    original, flipped = _whiten(torch.cat([features, mirrored]), len(y)).chunk(2)
+    original, flipped = _whiten_features(torch.cat([features, mirrored]), len(y)).chunk(2)
     symmetric, antisymmetric = (_measure(original + sign * flipped, y) for sign in (1, -1))
     total = symmetric[0].sum() + antisymmetric[0].sum()
-    return _compute_z_score(*_measure(_whiten(features + mirrored), y)) < _MIN_SEPARATION or (
+    return _compute_z_score(
+        *_measure(_whiten_features(features + mirrored), y)
+    ) < _MIN_SEPARATION or (
         _compute_z_score(*antisymmetric) > _MIN_MIRROR_EVIDENCE
         and bool(antisymmetric[0].sum() > _MAX_MIRROR_FRACTION * total)
     )
@@ -140,7 +142,7 @@ def _extract_without_rotation(x: Tensor) -> Tensor:
     return torch.stack([_extract_features(x.rot90(turns, (2, 3))) for turns in range(4)]).sum(0)
 
 
-def _whiten(features: Tensor, image_count: int = 0) -> Tensor:
+def _whiten_features(features: Tensor, image_count: int = 0) -> Tensor:
     """Return the leading principal components, at unit variance. Labels play no part."""
     features = (features - features.mean(0)) / (features.std(0) + 1e-3)
     variances, directions = torch.linalg.eigh(features.T.cov().double())
