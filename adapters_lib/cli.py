@@ -79,7 +79,7 @@ def _run_command(command: Command[Any], values: dict[str, Any], as_json: bool) -
         sweep = expand_sweep(options_class, values)
     # Invalid options fail here, before torch is imported.
     options = sweep[0] if sweep else options_class.from_arguments(values)
-    for checked in sweep or [options]:
+    for checked in [options, *(sweep or [])[1:]]:
         checked.check_before_loading()
     configure_allocator()
     if isinstance(options, DemoConfig):  # it prints its own table and progress

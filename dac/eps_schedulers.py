@@ -126,8 +126,8 @@ def _warn_if_reduced(state: dict[str, Any]) -> None:
         state["_has_warned"] = True
         warnings.warn(
             f"Training is at only {state['_scale']:.0%} of eps, because a larger one would "
-            "collapse the model to a constant. Train until curriculum.last.eps is at full size, or "
-            "use a lower learning rate, a larger model or a smaller eps.",
+            "collapse the model to a constant. Train for longer, or use a lower learning rate, a "
+            "larger model or a smaller eps.",
             skip_file_prefixes=(str(Path(__file__).parent),),
         )
 

@@ -201,10 +201,10 @@ def _format_signature(name: str, item: Any) -> str:
             ", ".join(_format_parameter(n, vars(item).get(n, Parameter.empty)) for n in attributes),
             100,
         )
-    words = []
+    words: list[str] = []
     for p in parameters:
         words += ["*"] * (p.kind == p.KEYWORD_ONLY and not any(w.startswith("*") for w in words))
-        prefix = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+        prefix = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(p.kind.name, "")
         words.append(_format_parameter(prefix + p.name, p.default))
     return textwrap.fill(f"{name}({', '.join(words)})", 100, subsequent_indent="    ")
 

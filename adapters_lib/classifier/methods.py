@@ -58,7 +58,7 @@ def build_n_fgsm(model: nn.Module, eps: float, **options: Any) -> training.Attac
 
 def build_method(model: nn.Module, config: ClassifierConfig) -> ClassifierMethod:
     names = {"method", "eps", "norm", "steps", "attack", "attack_steps", "replay"}
-    options = config.model_dump(include=names) | {"task": dac.tasks.Classification()}
+    options: Any = config.model_dump(include=names) | {"task": dac.tasks.Classification()}
     if config.method == "n-fgsm":
         attack = build_n_fgsm(model, options["eps"], replay=config.replay)
         return ClassifierMethod(model, attack, config=config)

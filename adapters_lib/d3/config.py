@@ -126,6 +126,8 @@ class D3Config(BudgetOptions, DetectionOptions, RecipeOptions):
         }
     )
 
+    preset: Literal["auto", "cpu", "gpu", "paper"] = "auto"
+    """Default values that the other options override. By default the preset for the device."""
     weights: Source = "resnet18.tv_in1k"
     """A timm name of ImageNet weights for ResNet-18, or a file of them."""
     stem: Literal["imagenet", "cifar"] = "imagenet"

@@ -51,7 +51,7 @@ def _compare_accuracies(before: dict[str, Any], after: dict[str, Any], kind: str
     key, interval = f"{kind}_accuracy", f"{kind}_interval"
     low, high = sorted([before, after], key=lambda result: result[key])
     error = math.hypot(low[interval][1] - low[key], high[key] - high[interval][0])
-    return (high[key] - low[key] > error) * (1 if high is after else -1)
+    return int(high[key] - low[key] > error) * (1 if high is after else -1)
 
 
 def _describe_classes(
@@ -90,7 +90,7 @@ def _suggest_remedy(
         ),
         (
             last.get("eps", full_eps) < 0.8 * full_eps,
-            f"training ended below the full eps, which would have collapsed it. {longer}",
+            f"the model could not yet learn at the full eps, so training ended below it. {longer}",
         ),
         (
             fit - robust > _LARGE_GAP and last.get("robust_accuracy", 1) < peak / 2,

@@ -4,7 +4,7 @@ import math
 import sys
 from itertools import count
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torchattacks
@@ -15,6 +15,7 @@ from adapters_lib.clip_lora.config import ClipConfig
 from adapters_lib.clip_lora.training import ClipMethod, build_training_config
 from adapters_lib.models.clip import backbone
 from adapters_lib.runner import data, training
+from adapters_lib.runner.results import format_threat
 from benchmarks.baselines.scripts import ScriptedClip
 from benchmarks.harness.benchmark import Benchmark, Record, Table, build_training_table
 
@@ -43,7 +44,7 @@ class ClipTrainingComparison(Benchmark):
         recipes = [self._run_recipe(options, steps) for steps in (self.steps, *self.shorter)]
         best = max(scripts, key=lambda record: record["robust"])
         caption = (
-            f"{self.steps} steps of {config.batch_size}; 1 seed; {dac.Threat(config.eps)}; the "
+            f"{self.steps} steps of {config.batch_size}; 1 seed; {format_threat(dict(config))}; the "
             f"{config.suite} suite on {best['samples']} images; {self.context}."
         )
         return build_training_table(scripts + recipes, best["method"], caption)
@@ -68,7 +69,7 @@ class ClipTrainingComparison(Benchmark):
         fractions = map(ramp, count())
 
         def run_attack(x: torch.Tensor, y: torch.Tensor) -> Any:
-            attack.eps = config.eps * next(fractions)
+            attack.eps = cast(float, config.eps) * next(fractions)
             attack.alpha = attack.eps * max(2 / attack_steps, 1 / 4)
             return attack(x, y)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -102,7 +102,7 @@ class ClipStepSpeed(Benchmark):
     """The number of CLIP's blocks."""
 
     def run(self) -> Table:
-        device, eps, rows = self.context.device, models.CLIP_DEFAULTS.eps, []
+        device, eps, rows = self.context.device, cast(float, models.CLIP_DEFAULTS.eps), []
         script = scripts.build_scripted_clip(self.depth, self.context).to(device)
         recipe = models.build_adapted_clip(self.depth).to(device)
         for steps in self.attack_steps:

@@ -138,9 +138,9 @@ class EvaluationAccumulator:
         worst = (ExpectedWorstCase if self._traits.randomized else WorstCase)(batch, output)
         direction = self._compute_clean_direction(batch, self._traits)
         norms = {threat.norm: threat.geometry for threat in self.threats}
-        for name, geometry in norms.items() if self.suite == "pgd20" else ():
+        for norm, geometry in norms.items() if self.suite == "pgd20" else ():
             # Drawn for misclassified samples too, so that all models get the same starts.
-            batch.state[f"{name} noise"] = geometry.noise(batch.x0, 1.0, batch.random)
+            batch.state[f"{norm} noise"] = geometry.noise(batch.x0, 1.0, batch.random)
         subject = Subject(
             self.model,
             batch.task,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -221,13 +221,13 @@ class PatchAttack(_NativeAttack):
         mask = create_square_mask(state["corners"], int(batch.eps), x0)
         return batch.moved_unchecked(batch.threat.clamp(x).where(mask, x0), **state)
 
-    def _select_corners(self, batch: Batch, trial: int, best_corners: Any) -> Tensor:
+    def _select_corners(self, batch: Batch, trial: int, best_corners: Any) -> Any:
         spacing = (batch.x0.new_tensor(batch.x0.shape[2:]) - batch.eps) / (_PATCH_GRID_SIZE - 1)
         if trial < _PATCH_GRID_SIZE**2:
             cell = spacing.new_tensor(divmod(trial, _PATCH_GRID_SIZE))
             return (spacing * cell).round().long().expand(len(batch), 2)
         offsets = batch.random.uniform(spacing.new_empty(len(batch), 2), -0.7, 0.7) * spacing
-        return cast(Tensor, best_corners) + offsets.round().long()
+        return best_corners + offsets.round().long()
 
 
 def _take_momentum_step(

@@ -137,7 +137,7 @@ def _run_newton_schulz(x: Tensor) -> Tensor:
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
-    """`_run_newton_schulz` with two products of `x`'s width instead of ten. It needs fp32's precision."""
+    """Newton-Schulz with two products of `x`'s width instead of ten. It needs fp32's precision."""
     gram, product = x @ x.mT, x
     for index in range(_ITERATION_COUNT):
         factor = gram.baddbmm(gram, gram, beta=_B, alpha=_C)

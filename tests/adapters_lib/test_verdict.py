@@ -62,7 +62,7 @@ def test_sampling_error_agrees_with_the_two_proportion_test(build_run, clean, ex
     ("history", "expected"),
     [
         ({"collapsed": 1}, "collapsed towards one class"),
-        ({"eps": 1 / 255}, "below the full eps"),
+        ({"eps": 1 / 255}, "training ended below it"),
         ({"accuracy": 0.9, "first": {"robust_accuracy": 0.4}}, "attack became too weak"),
         ({"accuracy": 0.9}, "memorised"),
     ],

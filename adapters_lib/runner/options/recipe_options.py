@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt
 
@@ -21,7 +21,7 @@ class _InputOutputOptions(Options):
     """Class directories, a label table, an .npz file, a CoOp split file, or a dataset's name."""
     out: Path
     """The run directory. Repeat the command to resume."""
-    preset: Literal["auto", "cpu", "gpu", "paper"] = "auto"
+    preset: str = "auto"
     """Default values that the other options override. By default the preset for the device."""
     config: Path | None = None
     """A TOML file of these options. Flags override it."""

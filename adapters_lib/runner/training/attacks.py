@@ -82,7 +82,7 @@ def build_curriculum(
     for threat in build_union(eps, norm):
         if attack == "pgd":
             alpha = named_attacks.compute_pgd_step_size(threat.max_eps, pgd_steps)
-            settings = pgd_options | (
+            settings: Any = pgd_options | (
                 {"alpha": alpha} if method == "pgd" or c_max is not None else {}
             )
             base = pgd_class(model, threat.max_eps, steps=pgd_steps, norm=threat.norm, **settings)
