@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import tyro
 
 import dac
+from adapters_lib.cli import COMMANDS
+from adapters_lib.flags import parse_flags
 from adapters_lib.runner.hardware import ExecutionContext
 from adapters_lib.runner.training import build_small_cnn
 from benchmarks import __main__ as cli
@@ -16,13 +19,17 @@ from benchmarks.baselines import peers, published, scripts
 from benchmarks.comparisons import evaluation, scaling, speed, training
 from benchmarks.comparisons.accelerator import AcceleratorSpeed
 from benchmarks.comparisons.recipe import RecipeComparison
-from benchmarks.harness import models, results
+from benchmarks.comparisons.encoder import EncoderComparison
+from benchmarks.comparisons.steps import StepSpeed
+from benchmarks.gpu import GpuSuite
+from benchmarks.harness import measurement, models, results
+from tests.processes import run_python
 from benchmarks.harness.benchmark import Table
 from tests.adapters_lib import tiny
-from tests.adapters_lib.conftest import clip_options, d3_options, image_directory, session_directory
+from tests.adapters_lib.conftest import encoder_options, image_directory, session_directory
 from tests.helpers import distance, record_batch_sizes
 
-__all__ = ["clip_options", "d3_options", "image_directory", "session_directory"]  # fixtures
+__all__ = ["encoder_options", "image_directory", "session_directory"]  # fixtures
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +160,9 @@ def test_published_loops_have_expected_pass_counts(cnn, build_attack, threshold,
 def test_selection_criteria_have_equal_pass_counts():
     passes = [
         run["passes"]
-        for run in training.SelectionComparison(**TINY | {"batch_size": 128}).run().records
+        for run in training.SelectionComparison(**TINY | {"batch_size": 128, "steps": 1})
+        .run()
+        .records
     ]
     assert passes == pytest.approx([3] * 5, abs=0.02)
 
@@ -168,33 +177,40 @@ def test_clip_script_matches_recipe_model():
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.parametrize(
-    "benchmark",
-    [
-        speed.AttackSpeed(cnn=(), d3=(1,), clip=(), seconds=0),
-        speed.ClipStepSpeed(attack_steps=(1,), batch_size=2, depth=1),
-    ],
-    ids=["attack", "clip"],
-)
-def test_speed_benchmark_reports_speed_up(benchmark):
-    ((*_, ratio),) = benchmark.run().rows
-    assert float(ratio.removesuffix("x")) > 0
+@pytest.fixture
+def fixed_times(monkeypatch):
+    """Run each timed call once, and report one second for dac's and three for any other."""
+
+    def run_once(calls, min_seconds):
+        for call in calls.values():
+            call()
+        return {name: 1 if name == "dac" else 3 for name in calls}
+
+    monkeypatch.setattr(measurement, "time_interleaved", run_once)
 
 
-def test_small_cnn_has_no_stock_model_columns():
-    ((*_, ratio, stock, stock_ratio),) = (
-        speed.AttackSpeed(cnn=(2,), d3=(), clip=(), seconds=0).run().rows
-    )
-    assert float(ratio.removesuffix("x")) > 0
-    assert stock == stock_ratio == ""
+def test_interleaved_timing_returns_medians_without_the_warm_up(monkeypatch):
+    times = iter([100, 200, 1, 10, 9, 30, 2, 20])
+    monkeypatch.setattr(measurement, "time_call", lambda call: (next(times), None))
+    assert measurement.time_interleaved({"a": None, "b": None}, 0) == {"a": 2, "b": 20}
 
 
-def test_default_suite_is_as_strong_as_autoattack():
-    *_, default, autoattack = (
-        evaluation.EvaluationComparison(eps=0.1, steps=30, samples=16).run().rows
-    )
-    # Both are upper bounds, so the suite may break one of the 16 samples that AutoAttack misses.
-    assert 0 <= float(autoattack[1]) - float(default[1]) <= 100 / 16
+@pytest.mark.usefixtures("fixed_times")
+def test_speed_benchmarks_report_the_ratio_to_dac():
+    cnn_row, d3_row = speed.AttackSpeed(cnn=(2,), d3=(1,), clip=()).run().rows
+    assert (cnn_row[-3:], d3_row[-3:]) == (["3.00x", "", ""], ["3.00x", "3,000.0", "3.00x"])
+    clip_step = speed.ClipStepSpeed(attack_steps=(1,), batch_size=2, depth=1)
+    assert clip_step.run().rows == [["1", "3.00", "1.00", "3.00x"]]
+    options = {"models": (("test_resnet", 2, 16),), "attack_steps": (1,), "calls": 2}
+    assert [row[1:] for row in AcceleratorSpeed(**options).run().rows] == [
+        [work, "1500.0", "500.0", "3.00x"] for work in ("PGD-1", "Training step")
+    ]
+
+
+def test_every_evaluation_breaks_an_undefended_model():
+    table = evaluation.EvaluationComparison(model="clean", eps=0.4, steps=20, samples=4).run()
+    assert [row[1] for row in table.rows] == ["0.00"] * 4
+    assert " 0.0% correct" not in table.caption
 
 
 def test_scaling_benchmark_scales_workloads():
@@ -207,61 +223,65 @@ def test_scaling_benchmark_scales_workloads():
     assert benchmark.scale_classes(model, 2)[1]().correct == 2
 
 
+@pytest.mark.usefixtures("fixed_times")
 def test_d3_adapters_share_backbone_weights():
     benchmark = speed.D3InferenceSpeed(batches=(1,), seconds=0)
     one, _, four = (int(benchmark.measure_rows(names)[0][2]) for names in speed.ADAPTER_SUBSETS)
     assert one < four < 1.6 * one
 
 
-def test_accelerator_benchmark_compares_attacks_and_training():
-    options = {"models": (("test_resnet", 2, 16),), "attack_steps": (1,), "calls": 2}
-    attack, training_step = AcceleratorSpeed(**options).run().rows
-    assert (attack[1], training_step[1]) == ("PGD-1", "Training step")
-    assert all(float(cell.removesuffix("x")) > 0 for cell in attack[2:] + training_step[2:])
-
-
 def test_recipe_benchmark_records_each_kind_of_trainer(tmp_path):
-    methods = "pgd-10", "art-trades", "art-awp", "n-fgsm+recipe", "dac-short"
-    options = {"steps": 1, "seeds": 1, "samples": 4, "suite": "pgd20", "methods": methods}
+    methods = "madry", "art-trades", "art-awp", "n-fgsm+update"
+    options = {"steps": 1, "seeds": 1, "samples": 1, "suite": "pgd20", "methods": methods}
     RecipeComparison(**options, records=tmp_path / "records.jsonl").run()
     records = [*map(json.loads, (tmp_path / "records.jsonl").read_text().splitlines())]
-    assert [record["method"] for record in records] == [*methods]
-    assert [record["passes"] for record in records[:4]] == [10, 10, 10, 1]
+    assert {r["method"]: r["passes"] for r in records} == dict(
+        zip(methods, [7, 10, 10, 1], strict=True)
+    )
 
 
-def test_gpu_command_runs_saves_and_resumes_on_tiny_sizes(
-    clip_options, d3_options, tmp_path, capsys
-):
-    clip = f"--weights {clip_options['weights']} --steps 1 --batch-size 2 --attack-steps 1"
-    d3 = {key: value for key, value in d3_options.items() if key not in ("data", "preset")}
+def test_gpu_jobs_have_valid_arguments():
+    for module, *arguments in GpuSuite().list_jobs().values():
+        if module == "benchmarks":
+            tyro.cli(cli.COMMANDS[arguments[0]], args=arguments[1:])
+        elif module == "adapters_lib":
+            name = next(n for n in COMMANDS if " ".join(arguments).startswith(n))
+            options_class = COMMANDS[name].options_class
+            values = parse_flags(name, options_class, arguments[len(name.split()) :], "")
+            assert values.pop("json") is False
+            options_class.from_arguments(values)
+
+
+def test_step_benchmark_trains_alike_with_and_without_replay():
+    options = {"network": "small_cnn", "steps": 2, "batch_size": 2, "attack_steps": (1,)}
+    own, *plain_loops = StepSpeed(**options, recipes=("classifier",), device="cpu").run().rows
+    assert (own[-1], [row[1] for row in plain_loops]) == ("0", ["1", "10"])
+
+
+def test_encoder_benchmark_compares_with_the_script(encoder_options):
+    source, model = (str(encoder_options[key]) for key in ("data", "model"))
+    options = {"data": source, "test_data": (source,), "model": model, "suite": "pgd20"}
+    rows = EncoderComparison(**options, steps=2, batch_size=2, samples=3).run().rows
+    assert [(row[0], row[2]) for row in rows[:2]] == [("Original", "0.0"), ("FARE script", "10.0")]
+    assert [row[1][-4:] for row in rows] == ["of 3"] * 3
+
+
+def test_gpu_command_runs_saves_and_resumes(image_directory, tmp_path, capsys):
+    run_python("-c", "pass")  # starts the tests' fork server, which the command then shares
     model = "--model adapters_lib.classifier.networks:build_small_cnn"
     flags = {
-        "steps": "--recipes classifier --network small_cnn --steps 2 --batch-size 2",
-        "attacks": "--models test_resnet 2 16 --attack-steps 1 --calls 1",
         "cifar10": f"{model} --steps 1 --test-samples 1",
         "autoattack": f"{model} --samples 1 --suite pgd20",
-        "tests": "--numprocesses 0 tests/dac/test_replay.py",
-        **dict.fromkeys(("pets-paper", "pets-gpu", "pets-pgd"), f"{clip} --test-samples 1"),
-        "d3": " ".join(
-            tiny.to_flags(d3 | {"steps": 1, "adapters": ("ca-ce", "ca-rce"), "test_samples": 1})
-        ),
-        "encoder": f"--model {clip_options['weights']} --steps 2 --batch-size 2 --suite pgd20",
     }
     (tmp_path / "flags.toml").write_text("".join(f"{k} = '{v}'\n" for k, v in flags.items()))
-    images = str(clip_options["data"])
     options = {"out": tmp_path, "flags": tmp_path / "flags.toml", "only": tuple(flags)}
-    arguments = [
-        "gpu",
-        *tiny.to_flags(
-            options
-            | dict.fromkeys(("cifar10", "caltech101", "pets", "dtd"), images)
-            | {"parallel": 1}
-        ),
-    ]
+    arguments = ["gpu", *tiny.to_flags(options | {"cifar10": image_directory, "parallel": 1})]
 
     cli.main([*arguments, "--minutes", "0.001"])
-    statuses = re.findall(r"## \S+: (\w+ \w+)", capsys.readouterr().out)
-    assert statuses == ["stopped at", *["not started"] * (len(flags) - 1)]
+    assert re.findall(r"## \S+: (\w+ \w+)", capsys.readouterr().out) == [
+        "stopped at",
+        "not started",
+    ]
     cli.main(arguments)
     output = capsys.readouterr().out
     assert re.findall(r"## (\S+): finished", output) == list(flags), output

@@ -21,7 +21,7 @@ _PGD_SEED_COUNT = 3
 class EvaluationComparison(training.SmallNetworkBenchmark):
     """Trains a model and attacks it. Each peer runs outside `dac.evaluate`, as its users run it."""
 
-    norm: Literal["linf", "l2"] = "linf"
+    norm: Literal["linf", "l2", "l1"] = "linf"
     model: Literal["curriculum", "pgd", "clean", "imagenet"] = "curriculum"
     """How to train --network. Or timm's ImageNet ResNet-18 at 64 px, with its own labels."""
 
@@ -70,11 +70,12 @@ class EvaluationComparison(training.SmallNetworkBenchmark):
             return compute_accuracy(torch.cat(list(batches)))
 
         rows = [
-            ["torchattacks PGD-20", *_measure_attack(run_pgd, _PGD_SEED_COUNT)],
             ['`suite="pgd20"`', *_measure_attack(partial(run_suite, "pgd20"), _PGD_SEED_COUNT)],
             ["default suite", *_measure_attack(partial(run_suite, "default"), 1)],
             ["pyautoattack", *_measure_attack(run_autoattack, 1)],
         ]
+        if norm != "l1":  # in which torchattacks has no PGD
+            rows.insert(0, ["torchattacks PGD-20", *_measure_attack(run_pgd, _PGD_SEED_COUNT)])
         caption = (
             f"{len(y):,} images, {compute_accuracy(x):.1%} correct; {dac.Threat(eps, norm)}; "
             f"{self.context}."
