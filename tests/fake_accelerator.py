@@ -18,14 +18,13 @@ import functools
 import inspect
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 DEVICE_TYPE = "fake"
@@ -102,7 +101,9 @@ class FakeDeviceTensor(Tensor):
     def __new__(cls, backing: Tensor) -> Any:
         if backing.dtype == torch.float64 and any(not a.allow_float64 for a in _activities):
             raise TypeError(f"The {DEVICE_TYPE} device does not support float64 in this block.")
-        with torch.inference_mode(backing.is_inference()):
+        is_inference = backing.is_inference()
+        has_same_mode = is_inference == torch.is_inference_mode_enabled()
+        with nullcontext() if has_same_mode else torch.inference_mode(is_inference):
             tensor = Tensor._make_wrapper_subclass(
                 cls,
                 backing.shape,
@@ -202,9 +203,13 @@ class _Event:
         _complete_copies(len({*map(id, self._copies)} & {*map(id, _pending_copies)}))
 
 
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def _run_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if operator.has_kernel_for_dispatch_key(composite):  # inference mode skips its decomposition
+    if _is_composite(operator):  # inference mode skips its decomposition
         return operator.decompose(*args, **kwargs)
     name = operator.overloadpacket.__name__
     destination = args[0].device if name == "copy_" else kwargs.get("device")
@@ -229,11 +234,11 @@ def _run_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     arguments = _list_tensors(args, kwargs) if operator._schema.is_mutable else []
     mutable = {id(tensor.backing): tensor for tensor in arguments if not tensor.is_cpu}
-    return pytree.tree_map_only(Tensor, lambda t: _wrap_output(t, mutable.get(id(t))), result)
+    return _map_tensors(lambda t: _wrap_output(t, mutable.get(id(t))), result)
 
 
 def _compute_on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = pytree.tree_map_only(FakeDeviceTensor, lambda t: t.backing, (args, kwargs))
+    args, kwargs = _map_tensors(lambda t: getattr(t, "backing", t), (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     if torch.Tag.nondeterministic_seeded not in operator.tags:
@@ -306,5 +311,17 @@ def _complete_copies(count: int) -> None:
     del _pending_copies[:count]
 
 
+def _map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Several times faster than torch's pytree, which would dominate each operator's time."""
+    tree_type = type(tree)
+    if tree_type is tuple or tree_type is list:
+        return tree_type([_map_tensors(function, item) for item in tree])
+    if tree_type is dict:
+        return {key: _map_tensors(function, item) for key, item in tree.items()}
+    return function(tree) if issubclass(tree_type, Tensor) else tree
+
+
 def _list_tensors(*trees: Any) -> list[Any]:
-    return [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, Tensor)]
+    tensors: list[Any] = []
+    _map_tensors(tensors.append, trees)
+    return tensors

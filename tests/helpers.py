@@ -1,9 +1,5 @@
 import math
-import os
 import re
-import socket
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -104,25 +100,6 @@ def assert_state_unchanged(model):
     before = snapshot()
     yield
     assert [name for name, value in snapshot().items() if value != before[name]] == []
-
-
-def launch(launcher, *words, cwd=None):
-    """Two CPU processes on loopback. Return their standard output."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    commands = {
-        "torchrun": f"torch.distributed.run --nproc-per-node 2 --master-port {port}",
-        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 "
-        f"--main_process_ip 127.0.0.1 --main_process_port {port}",
-    }
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", *commands[launcher].split(), *map(str, words)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=300
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
 
 
 def make_linear_task(class_count=10, sample_count=100, shape=(3, 4, 4)):

@@ -1,18 +1,11 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.processes import run_python
+
 
 @pytest.mark.slow
 def test_accelerator_directory_passes_in_a_subprocess():
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerator"],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerator"
+    assert " passed" in run_python(*arguments, cwd=Path(__file__).parents[1])

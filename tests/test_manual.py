@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -20,13 +21,22 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_WITH_CODE = [p for p in PAGES if read_code_blocks(p) and not p.name.startswith("tutorial")]
 
 
+def truncate_layers(model):
+    """Keep only the first of each sequence of transformer or residual blocks."""
+    for name, module in list(model.named_modules()):
+        is_sequence = isinstance(module, nn.ModuleList | nn.Sequential)
+        if is_sequence and re.search(r"\.(h|layers|layer\d)$", name):
+            del module[1:]
+    return model
+
+
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda p: p.name)
 def test_page_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dataset = data.load_dataset("digits")
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     x, y = dataset.test[:40].load_tensors()
-    given = {
+    namespace = {
         "model": model,
         "optimizer": torch.optim.Adam(model.parameters(), 1e-2),
         "loader": DataLoader(TensorDataset(*dataset.train.load_tensors()), 128),
@@ -37,9 +47,9 @@ def test_page_code_runs(page, tmp_path, monkeypatch):
         "y_test": y,
     }
     for block in read_code_blocks(page):
-        exec(block, given)
+        exec(block, namespace)
     if page.name == "README.md":
-        assert given["curriculum"].state_dict()["step"] == 2 * len(given["loader"])
+        assert namespace["curriculum"].state_dict()["step"] == 2 * len(namespace["loader"])
         assert (model(x).argmax(1) == y).float().mean() > 0.5
 
 
@@ -63,8 +73,8 @@ def test_links_resolve(page):
     }.items(),
 )
 def test_the_reference_is_current(name, path):
-    written = runpy.run_path(str(ROOT / "docs/reference.py"))[name]()
-    assert (ROOT / path).read_text(encoding="utf-8") == written, "Run make docs."
+    expected = runpy.run_path(str(ROOT / "docs/reference.py"))[name]()
+    assert (ROOT / path).read_text(encoding="utf-8") == expected, "Run make docs."
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
@@ -93,6 +103,10 @@ def test_each_pretrained_example_attacks_its_model(example):
 @pytest.mark.download
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/tasks/*.py")), ids=lambda p: p.name)
 def test_each_task_example_improves_its_score_under_attack(example, tmp_path, monkeypatch):
+    """On the first layers of each pretrained model, because the whole ones take minutes."""
+    load_model = transformers.PreTrainedModel.from_pretrained.__func__
+    load_truncated = classmethod(lambda *a, **k: truncate_layers(load_model(*a, **k)))
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", load_truncated)
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(example))
     before, after = names["before"], names["after"]
@@ -103,9 +117,9 @@ def test_each_task_example_improves_its_score_under_attack(example, tmp_path, mo
 
 def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "adapters_lib", "clip", "train", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
-    assert "--micro-batch" in done.stdout
-    assert not re.search(r"\| +(torch|numpy)\n", done.stderr)
+    process = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    assert "--micro-batch" in process.stdout
+    assert not re.search(r"\| +(torch|numpy)\n", process.stderr)
 
 
 @pytest.mark.slow

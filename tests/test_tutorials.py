@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, Subset
 
 import adapters_lib
 from adapters_lib.cli import main
@@ -44,7 +46,14 @@ def save_photos():
 
 @pytest.mark.download
 def test_loop_tutorial_trains_a_robust_model():
-    namespace = run_python_blocks("tutorial-loop.md")
+    """With the first half of the pretrained network and 12 test images, which take seconds."""
+    setup, *blocks = read_code_blocks(DOCS / "tutorial-loop.md")
+    exec(setup, namespace := {})
+    model = namespace["model"]
+    model.layer3, model.layer4, model.fc = nn.Identity(), nn.Identity(), nn.Linear(128, 10)
+    namespace["optimizer"].add_param_group({"params": model.fc.parameters(), "lr": 5e-3})
+    namespace["test_loader"] = DataLoader(Subset(namespace["test_loader"].dataset, range(12)), 12)
+    exec("\n".join(blocks), namespace)
     assert namespace["curriculum"].last.eps == namespace["eps"]
     assert namespace["result"].robust_accuracy > 0.3
     assert namespace["result"].warnings == ()

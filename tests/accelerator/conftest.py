@@ -2,10 +2,17 @@
 
 import pytest
 
-from tests.adapters_lib.conftest import clip_options, d3_options, image_directory, session_directory
+from tests.adapters_lib.conftest import (
+    clip_options,
+    d3_options,
+    image_directory,
+    session_directory,
+    small_d3_options,
+)
 from tests.fake_accelerator import install_accelerator
 
-__all__ = ["clip_options", "d3_options", "image_directory", "session_directory"]  # fixtures
+# Fixtures.
+__all__ = ["clip_options", "d3_options", "image_directory", "session_directory", "small_d3_options"]
 
 
 @pytest.fixture(scope="session", autouse=True)

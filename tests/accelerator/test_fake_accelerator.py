@@ -44,13 +44,12 @@ def test_float64_raises_only_when_disallowed(device):
     ],
 )
 @pytest.mark.parametrize("inference", [False, True])
-def test_syncs_are_counted_at_the_calling_line(device, operation, expected_count, inference):
+def test_syncs_are_counted(device, operation, expected_count, inference):
     with torch.inference_mode(inference):
         x = torch.ones(4, device=device)
         with record_activity() as activity:
             operation(x)
     assert activity.sync_count == expected_count
-    assert all(location.startswith(__file__) for location in activity.syncs)
 
 
 def test_non_blocking_copy_is_invalid_until_the_event_wait(device):

@@ -43,8 +43,8 @@ def test_clip(clip_options, tmp_path):
     assert_predictions_match_cpu(run, options["data"] / "test")
 
 
-def test_d3(d3_options, tmp_path):
-    options = d3_options | {"steps": 2, "adapters": ("ca-ce", "ra-rce")}
+def test_d3(small_d3_options, tmp_path):
+    options = small_d3_options | {"steps": 2, "adapters": ("ca-ce", "ra-rce")}
     options |= {"attacks": (), "test_samples": 2}
     run = adapters_lib.train_d3(**options, out=tmp_path / "run")
     assert run.metrics["machine"] == "fake:0 in fp32"

@@ -60,6 +60,13 @@ def d3_options(session_directory, image_directory):
 
 
 @pytest.fixture(scope="session")
+def small_d3_options(d3_options):
+    """`d3_options` on a small backbone. Another process needs `tiny.register_small_resnet`."""
+    with tiny.register_small_resnet():
+        yield d3_options | {"weights": tiny.SMALL_RESNET}
+
+
+@pytest.fixture(scope="session")
 def classifier_options(image_directory):
     model = "adapters_lib.classifier.networks:build_small_cnn"
     return {"data": image_directory, "model": model, "preset": "cpu", "precision": "fp32"} | {
@@ -74,9 +81,9 @@ def clip_run(session_directory, clip_options):
 
 
 @pytest.fixture(scope="session")
-def d3_run(session_directory, d3_options):
+def d3_run(session_directory, small_d3_options):
     """Shared by all tests, which must not modify it."""
-    return adapters_lib.train_d3(**d3_options, out=session_directory / "d3-run")
+    return adapters_lib.train_d3(**small_d3_options, out=session_directory / "d3-run")
 
 
 @pytest.fixture(scope="session")
@@ -111,8 +118,8 @@ def cpu_clip_run(request, session_directory, clip_options):
 
 
 @pytest.fixture(scope="session")
-def cpu_d3_run(request, session_directory, d3_options):
+def cpu_d3_run(request, session_directory, small_d3_options):
     """As `cpu_clip_run`."""
     if not torch.accelerator.is_available():
         return request.getfixturevalue("d3_run")
-    return adapters_lib.train_d3(**d3_options, device="cpu", out=session_directory / "cpu-d3")
+    return adapters_lib.train_d3(**small_d3_options, device="cpu", out=session_directory / "cpu-d3")

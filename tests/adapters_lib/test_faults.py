@@ -1,11 +1,9 @@
 import errno
 import json
-import multiprocessing
 import os
 import pickle
-import random
 import shutil
-import time
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,8 +16,27 @@ from adapters_lib.runner import files
 from adapters_lib.runner.storage import Checkpoint, lock_directory
 from adapters_lib.runner.training import loop
 from tests.adapters_lib import tiny
+from tests.processes import run_python
 
 FORMATS = Path(__file__).with_name("formats")
+# Killed inside the fsync of this number, if it is not 0, with the file's last write incomplete.
+KILLED_COMMAND = """
+import itertools, os, signal, stat, sys
+
+from adapters_lib.cli import main
+from tests.adapters_lib import tiny
+
+numbers, kill_number = itertools.count(1), int(sys.argv[1])
+
+def truncate_and_kill(descriptor):
+    if stat.S_ISREG((status := os.fstat(descriptor)).st_mode) and next(numbers) == kill_number:
+        os.ftruncate(descriptor, status.st_size - 3)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+os.fsync = truncate_and_kill
+with tiny.register_small_resnet():
+    main(sys.argv[2:])
+"""
 
 
 def read_files(directory):
@@ -30,52 +47,29 @@ def load_weights(directory):
     return {path.name: load_file(path) for path in directory.glob("*.safetensors")}
 
 
-def train_single_threaded(kind, options):
-    torch.set_num_threads(1)
-    getattr(adapters_lib, f"train_{kind}")(**options)
-
-
-def start_training(kind, options):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "adapters_lib.api", "open_clip", "scipy.stats"])
-    process = context.Process(target=train_single_threaded, args=(kind, options))
-    process.start()
-    return process
-
-
-def get_checkpoint_mtimes(directory):
-    return {(path.name, path.stat().st_mtime_ns) for path in directory.glob("*.checkpoint")}
-
-
 @pytest.mark.parametrize(
-    ("kind", "kill_count", "changes"),
+    ("kind", "kill_numbers", "changes"),
     [
-        ("clip", 20, {"steps": 150, "dropout": 0.2, "micro_batch": 4}),
-        ("d3", 4, {"steps": 14, "clean_share": 0.3, "adapters": ("ca-ce", "ra-rce")}),
+        ("clip", (1, 6, 5, 2, 12), {"steps": 12, "dropout": 0.2, "micro_batch": 4}),
+        ("d3", (5, 9, 12), {"steps": 6, "clean_share": 0.5, "adapters": ("ca-ce", "ra-rce")}),
     ],
 )
 @pytest.mark.slow
-def test_resume_after_random_kills_is_bit_identical(request, tmp_path, kind, kill_count, changes):
-    options = request.getfixturevalue(f"{kind}_options") | changes | {"device": "cpu"}
-    uninterrupted, interrupted = (
-        start_training(kind, options | {"out": tmp_path / "uninterrupted"}),
-        tmp_path / "interrupted",
-    )
-    rng = random.Random(0)
-    for _ in range(kill_count):
-        before, process = (
-            get_checkpoint_mtimes(interrupted),
-            start_training(kind, options | {"out": interrupted, "save_every": 0}),
-        )
-        while get_checkpoint_mtimes(interrupted) == before and process.is_alive():
-            time.sleep(0.002)
-        time.sleep(rng.uniform(0, 0.06))
-        assert process.is_alive()
-        process.kill()
-        process.join()
-    for process in (start_training(kind, options | {"out": interrupted}), uninterrupted):
-        process.join()
-        assert process.exitcode == 0
+def test_resume_after_kills_is_bit_identical(request, tmp_path, kind, kill_numbers, changes):
+    """Each step syncs its history and then its checkpoint, so the kills interrupt both writes."""
+    options = tiny.get_options(request, kind) | changes | {"test_samples": 1, "save_every": 0}
+    interrupted = tmp_path / "interrupted"
+
+    def train(directory, kill_number=0):
+        arguments = kill_number, kind, "train", *tiny.to_flags(options | {"out": directory})
+        exit_code = -signal.SIGKILL if kill_number else 0
+        run_python("-c", KILLED_COMMAND, *arguments, expected_exit_code=exit_code)
+
+    train(tmp_path / "uninterrupted")
+    for kill_number in kill_numbers:
+        train(interrupted, kill_number)
+    assert any(interrupted.glob("*.checkpoint"))
+    train(interrupted)
     torch.testing.assert_close(
         load_weights(interrupted), load_weights(tmp_path / "uninterrupted"), atol=0, rtol=0
     )

@@ -41,9 +41,9 @@ def select_attacks(run, *names):
 
 
 def test_predict_gives_one_answer_for_every_kind_of_image(any_run, image_directory):
-    (run, opening), path = any_run, image_directory / "test/red/0.png"
-    (expected,) = adapters_lib.predict(run, path, device="cpu", **opening)
-    model, image = adapters_lib.load(run, **opening), Image.open(path)
+    (run, load_options), path = any_run, image_directory / "test/red/0.png"
+    (expected,) = adapters_lib.predict(run, path, device="cpu", **load_options)
+    model, image = adapters_lib.load(run, **load_options), Image.open(path)
     pixels = np.array(image)
     tensor = torch.from_numpy(pixels).permute(2, 0, 1)
     inputs = [image, pixels, pixels / 255, pixels.astype(float), pixels[None], tensor, tensor / 255]
@@ -83,8 +83,8 @@ def test_evaluate_saves_verified_examples(any_run, tmp_path, norm, eps):
         storage.save_tensors(
             path, storage.load_tensors(path) | {"thresholds": torch.full([2], 1e30)}
         )
-    opening, model = any_run[1], adapters_lib.load(run, **any_run[1])
-    settings = QUICK | opening | {"attacks": select_attacks(run, "FGSM"), "batch_size": 2}
+    load_options, model = any_run[1], adapters_lib.load(run, **any_run[1])
+    settings = QUICK | load_options | {"attacks": select_attacks(run, "FGSM"), "batch_size": 2}
     result = adapters_lib.evaluate(
         run, eps=eps, norm=norm, samples=3, save_examples=tmp_path, **settings
     )
@@ -172,15 +172,15 @@ def test_saving_keeps_the_evaluation_of_a_format_1_run(clip_options, image_direc
 
 
 def test_dataset_objects_give_the_images_and_labels_of_their_source(image_directory):
-    folders = {split: ImageFolder(image_directory / split) for split in ("train", "test")}
-    directory = data.import_dataset(folders)
+    datasets = {split: ImageFolder(image_directory / split) for split in ("train", "test")}
+    directory = data.import_dataset(datasets)
     actual, expected = map(data.load_dataset, (directory, image_directory))
-    assert directory == data.import_dataset(folders)
+    assert directory == data.import_dataset(datasets)
     assert actual.classes == expected.classes
     assert actual.test.compute_digests() == expected.test.compute_digests()
     assert torch.equal(actual.test.labels, expected.test.labels)
 
-    rows = [{"img": image, "label": 2 - label} for image, label in folders["train"]]
+    rows = [{"img": image, "label": 2 - label} for image, label in datasets["train"]]
     assert data.read_classes(data.import_dataset(rows, "abc")) == ["a", "b", "c"]
     with pytest.raises(ValueError, match="without normalising"):
         data.import_dataset(TensorDataset(torch.randn(4, 3, 8, 8), torch.arange(4)))

@@ -1,8 +1,8 @@
 """Every option of every registered recipe either has an effect or is refused."""
 
+import functools
 import json
 import re
-import sys
 from itertools import count, islice
 from typing import Literal, get_args, get_origin
 
@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from adapters_lib.registry import RECIPES
 from adapters_lib.runner.options import TableOptions, format_flag
+from tests.adapters_lib import tiny
 
 REQUIRED = {"data": "unused", "out": "unused"}
 SHORT_RUN = {"steps": 3, "test_samples": 1, "device": "cpu"}
@@ -88,16 +89,12 @@ def iter_other_values(config_class, options, name, value):
             yield candidate
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("short_attacks")
-@pytest.mark.parametrize("kind", RECIPES)
-def test_recipe_reads_every_option_that_it_accepts(request, monkeypatch, tmp_path, kind):
-    config_class, read_names = RECIPES[kind].config_class, set()
-    model_dump = config_class.model_dump
+def record_option_reads(config_class, monkeypatch):
+    """Return a set that receives each option that is read, except by the generic validation."""
+    read_names, model_dump = set(), config_class.model_dump
 
     def record_attribute(config, name):
-        if not sys._getframe(1).f_globals["__name__"].startswith("adapters_lib.runner.options"):
-            read_names.add(name)
+        read_names.add(name)
         return object.__getattribute__(config, name)
 
     class RecordingDict(dict):
@@ -109,9 +106,33 @@ def test_recipe_reads_every_option_that_it_accepts(request, monkeypatch, tmp_pat
         read_names.update(options.get("include", ()))
         return RecordingDict(model_dump(config, **options))
 
+    def discard_reads(method):
+        @functools.wraps(method)
+        def call_method(*arguments, **options):
+            previous_names = set(read_names)
+            result = method(*arguments, **options)
+            read_names.intersection_update(previous_names)
+            return result
+
+        return call_method
+
     monkeypatch.setattr(config_class, "__getattribute__", record_attribute)
     monkeypatch.setattr(config_class, "model_dump", record_dump)
-    options = request.getfixturevalue(f"{kind}_options") | SHORT_RUN
+    for name in "apply_preset", "find_unmet_requirements":
+        monkeypatch.setattr(config_class, name, discard_reads(getattr(config_class, name)))
+    for name in "drop_inactive", "parse":
+        method = discard_reads(getattr(config_class, name).__func__)
+        monkeypatch.setattr(config_class, name, classmethod(method))
+    return read_names
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("short_attacks")
+@pytest.mark.parametrize("kind", RECIPES)
+def test_recipe_reads_every_option_that_it_accepts(request, monkeypatch, tmp_path, kind):
+    config_class = RECIPES[kind].config_class
+    read_names = record_option_reads(config_class, monkeypatch)
+    options = tiny.get_options(request, kind) | SHORT_RUN
     options |= {"steps": 1, "batch_size": 2}
     contexts = [context for context in list_contexts(config_class) if "method" in context]
     for index, context in enumerate(contexts or [{}]):
@@ -128,7 +149,7 @@ def test_recipe_reads_every_option_that_it_accepts(request, monkeypatch, tmp_pat
 def test_every_accepted_option_changes_the_outcome(request, tmp_path, kind):
     """Vary every option under each method, and under the first context that activates it."""
     config_class, directories = RECIPES[kind].config_class, (tmp_path / str(n) for n in count())
-    shared = request.getfixturevalue(f"{kind}_options") | SHORT_RUN | {"steps": 6}
+    shared = tiny.get_options(request, kind) | SHORT_RUN | {"steps": 6}
     varied, ignored = set(NOT_VARIED), []
     for context in list_contexts(config_class):
         options = shared | context | {"out": next(directories)}

@@ -8,9 +8,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import adapters_lib
 from tests.adapters_lib import tiny
-from tests.helpers import launch
+from tests.processes import find_free_port, run_python, run_two_ranks
 
 pytestmark = pytest.mark.slow
+
+SMALL_RESNET_MAIN = """
+from adapters_lib.cli import main
+from tests.adapters_lib import tiny
+
+with tiny.register_small_resnet():
+    main()
+"""
 
 
 def test_two_process_clip_training_matches_one_process(clip_options, tmp_path):
@@ -18,7 +26,7 @@ def test_two_process_clip_training_matches_one_process(clip_options, tmp_path):
     options = clip_options | {"method": "clean", "batch_size": 5, "steps": 6}
     del options["beta"]
     arguments = tiny.to_flags(options | {"out": tmp_path / "two", "log_with": "tensorboard"})
-    output = launch("accelerate", "-m", "adapters_lib", "clip", "train", *arguments, "--json")
+    output = run_two_ranks("-m", "adapters_lib", "clip", "train", *arguments, "--json")
     one = adapters_lib.train_clip(**options, device="cpu", out=tmp_path / "one")
     adapters = (load_file(tmp_path / name / "adapter.safetensors") for name in ("one", "two"))
     torch.testing.assert_close(*adapters, atol=1e-3, rtol=0)
@@ -41,19 +49,21 @@ def test_one_process_run_resumes_on_two_processes(clip_options, tmp_path):
     with tiny.interrupt_after_step(3):
         adapters_lib.train_clip(**options, out=tmp_path / "resumed")
     arguments = tiny.to_flags(options | {"out": tmp_path / "resumed"})
-    output = launch("torchrun", "-m", "adapters_lib", "clip", "train", *arguments, "--json")
+    output = run_two_ranks("-m", "adapters_lib", "clip", "train", *arguments, "--json")
     assert json.loads(output)["machine"].startswith("2 x")
     adapters_lib.train_clip(**options, out=tmp_path / "one")
     adapters = (load_file(tmp_path / name / "adapter.safetensors") for name in ("one", "resumed"))
     torch.testing.assert_close(*adapters, atol=1e-3, rtol=0)
 
 
-def test_two_process_d3_training_and_evaluation(d3_options, tmp_path):
-    options = d3_options | {"adapters": ("ca-ce", "ra-rce"), "attack_steps": 6, "test_samples": 3}
+def test_two_process_d3_training_and_evaluation(small_d3_options, tmp_path):
+    options = small_d3_options | {
+        "adapters": ("ca-ce", "ra-rce"),
+        "attack_steps": 6,
+        "test_samples": 3,
+    }
     arguments = tiny.to_flags(options | {"out": tmp_path, "steps": 5})
-    result = json.loads(
-        launch("torchrun", "-m", "adapters_lib", "d3", "train", *arguments, "--json")
-    )
+    result = json.loads(run_two_ranks("-c", SMALL_RESNET_MAIN, "d3", "train", *arguments, "--json"))
     settings = {"attacks": (), "samples": 3, "suite": "pgd20", "precision": "fp32"}
     single_process = adapters_lib.evaluate(tmp_path, device="cpu", **settings)
     assert (result["calibration"]["images"], result["evaluation"]["clean_samples"]) == (12, 12)
@@ -63,7 +73,8 @@ def test_two_process_d3_training_and_evaluation(d3_options, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_gloo_thread_remains_at_exit(tmp_path):
+def test_accelerate_launch_forms_a_process_group_and_no_gloo_thread_remains_at_exit(tmp_path):
+    """The launcher starts new interpreters through torchrun, so nothing is imported in advance."""
     script = """
 import atexit, pathlib, torch
 from adapters_lib.runner.hardware import ExecutionContext
@@ -75,10 +86,15 @@ def print_has_gloo_thread():
         print(any("gloo" in name for name in names))
 
 atexit.register(print_has_gloo_thread)
-context = ExecutionContext.from_options(HardwareOptions(device="cpu"))
+context = ExecutionContext.from_options(HardwareOptions(precision="fp32"))
 torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]).step()
-context.all_gather(None)
+ranks = context.all_gather(context.rank)
+if context.is_main_process:
+    print(*ranks)
 print_has_gloo_thread()
 """
     (tmp_path / "job.py").write_text(script)
-    assert launch("torchrun", tmp_path / "job.py").split() == ["True", "False"]
+    flags = "--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port"
+    arguments = *flags.split(), find_free_port(), tmp_path / "job.py"
+    output = run_python("-m", "accelerate.commands.launch", *arguments)
+    assert output.splitlines() == ["0 1", "True", "False"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import read_code_blocks
+from tests.processes import run_python
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,8 +34,7 @@ main(["export", run])
 @pytest.mark.slow
 def test_registered_recipe_works_with_the_generic_commands(image_directory, tmp_path):
     program = read_code_blocks(ROOT / "docs/extending.md")[-1] + REGISTRATION
-    command = [sys.executable, "-c", program, image_directory, tmp_path]
-    assert subprocess.check_output(command, text=True, cwd=ROOT).count(".png\t") == 48
+    assert run_python("-c", program, image_directory, tmp_path).count(".png\t") == 48
     assert json.loads((tmp_path / "metrics.json").read_text())["evaluation"]["samples"] == 12
     assert "linear" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert (tmp_path / "export/model.safetensors").exists()

@@ -15,13 +15,16 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 
 import adapters_lib
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.d3.model import backbone
 from adapters_lib.runner.training import TrainingMonitor
 
 COLOURS = {"blue": (40, 60, 200), "green": (50, 180, 60), "red": (210, 50, 40)}
+SMALL_RESNET = "small-resnet"
 CLIP = {
     "embed_dim": 16,
     "quick_gelu": True,
@@ -60,6 +63,26 @@ def save_resnet(path):
     return path
 
 
+def load_small_backbone(weights, stem):
+    """`load_backbone`, with a ResNet of three narrow blocks for the name `SMALL_RESNET`."""
+    if weights != SMALL_RESNET:
+        return backbone.load_backbone(weights, stem)
+    with torch.random.fork_rng(devices=[]):
+        resnet = ResNet(BasicBlock, (1, 1, 0, 1), channels=(64, 64, 64, 512), block_reduce_first=4)
+        resnet.load_state_dict(build_deterministic_state(resnet))
+        return backbone.Backbone(resnet, stem)
+
+
+@contextmanager
+def register_small_resnet():
+    """Make D3 accept `SMALL_RESNET` as its weights. A pass costs a tenth of a ResNet-18's."""
+    with (
+        patch("adapters_lib.d3.training.load_backbone", load_small_backbone),
+        patch("adapters_lib.d3.serialization.load_backbone", load_small_backbone),
+    ):
+        yield
+
+
 def build_cnn(class_count):
     """The network of `formats/classifier-2/`, so its layers must not change."""
     features = nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.SiLU(), nn.Flatten()
@@ -76,6 +99,11 @@ def save_images(root, counts, colours=COLOURS):
                 pixels = random.normal(colour, 30, (20, 26, 3)).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(root / split / name / f"{index}.png")
     return root
+
+
+def get_options(request, kind):
+    """Return the options of the recipe `kind` with its smallest model."""
+    return request.getfixturevalue("small_d3_options" if kind == "d3" else f"{kind}_options")
 
 
 def train_clip(**options):

@@ -22,7 +22,7 @@ model = nn.parallel.DistributedDataParallel(inner)
 optimizer = torch.optim.SGD(model.parameters(), 0.2)
 
 
-def own_attack(x, y, steps):
+def run_custom_attack(x, y, steps):
     for _ in range(steps):
         x = x.detach().requires_grad_()
         x = x + 0.01 * torch.autograd.grad(nn.functional.cross_entropy(model(x), y), x)[0].sign()
@@ -34,7 +34,7 @@ attacks = [
     dac.PGD(nn.Sequential(nn.Identity(), model), 0.05),
     torchattacks.PGD(model, 0.05),
     torchattacks.CW(model, steps=10),
-    dac.Rerun(own_attack, model, levels=8, threat=dac.Threat(0.05)),
+    dac.Rerun(run_custom_attack, model, levels=8, threat=dac.Threat(0.05)),
 ]
 passes = []
 for attack in attacks:
@@ -63,9 +63,9 @@ dataset = TensorDataset(x, y)
 shared = dac.evaluate(model, dataset, eps=0.02, batch_size=4, sharded=True)
 unsharded = dac.evaluate(inner, x, y, eps=0.02)
 single = dac.evaluate(model, x[:1], y[:1], eps=0.02, sharded=True)
-for wrong in (DataLoader(dataset, sampler=DistributedSampler(dataset)), [(x[rank::2], y[rank::2])]):
+for shard in (DataLoader(dataset, sampler=DistributedSampler(dataset)), [(x[rank::2], y[rank::2])]):
     with pytest.raises(ValueError, match="every process all the data"):
-        dac.evaluate(model, wrong, eps=0.02, sharded=True)
+        dac.evaluate(model, shard, eps=0.02, sharded=True)
 
 actual = {
     "passes": passes,

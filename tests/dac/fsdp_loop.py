@@ -129,5 +129,6 @@ def train_in_trainer(is_sharded):
 
 
 assert_equal_weights(train_in_trainer(is_sharded=True), train_in_trainer(is_sharded=False))
+print("All assertions passed.", flush=True)
 distributed.barrier()
 os._exit(0)  # gloo's threads can abort an ordinary exit

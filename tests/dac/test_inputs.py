@@ -176,7 +176,8 @@ def test_per_feature_eps_is_evaluated_and_saved(task, tmp_path):
 
 
 @pytest.mark.parametrize("eight_bit", [False, True])
-@pytest.mark.parametrize("suite", ["default", pytest.param("autoattack", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suite", ["default", "autoattack"])
+@pytest.mark.usefixtures("short_autoattack")
 def test_pixels_from_0_to_255_are_evaluated(task, suite, eight_bit):
     model, x, y = task
     x, y = (x[:12] * 255).round(), y[:12]

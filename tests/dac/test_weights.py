@@ -25,39 +25,58 @@ def run_step(model, *optimizers):
         optimizer.step()
 
 
-@pytest.mark.parametrize("shape", [(16, 144), (40, 8), (12, 12)])
-@pytest.mark.parametrize("rank", [1, 8])
-def test_orthogonalize_applies_the_quintic_to_each_singular_value(shape, rank):
-    matrix = 1e-9 * torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
+def apply_quintic(matrix):
+    """Muon's five Newton-Schulz iterations, computed on the singular values."""
     left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
     values = values / values.norm()
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    expected = (left * values @ right).float()
+    return (left * values @ right).float()
+
+
+@pytest.mark.parametrize("shape", [(16, 144), (40, 8), (12, 12)])
+@pytest.mark.parametrize("rank", [1, 8])
+def test_orthogonalize_applies_the_quintic_to_each_singular_value(shape, rank):
+    matrix = 1e-9 * torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
+    expected = apply_quintic(matrix)
     torch.testing.assert_close(orthogonalize(matrix[None])[0], expected, atol=2e-3, rtol=0)
 
 
-def test_muon_matches_torch_muon_and_adamw():
-    initial = build_mlp()
-    model, reference = copy.deepcopy(initial), copy.deepcopy(initial)
-    hidden = [reference[1].weight, reference[2].weight]
+def test_muon_matches_its_closed_form_and_adamw():
+    """On the CPU, where the iteration is in fp32."""
+    model = build_mlp().cpu()
+    reference, lr, weight_decay = copy.deepcopy(model), 0.01, 0.5
+    momenta = {layer.weight: torch.zeros_like(layer.weight) for layer in reference[1:3]}
     groups = [
         {"params": [reference[0].weight, reference[3].weight]},
         {"params": [layer.bias for layer in reference], "weight_decay": 0},
     ]
-    oracles = (
-        torch.optim.Muon(hidden, 0.01, 0.5, 0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(groups, 0.01, (0.9, 0.99), weight_decay=0.5),
-    )
-    optimizer = Muon(model, 0.01, 0.5)
+    adamw = torch.optim.AdamW(groups, lr, (0.9, 0.99), weight_decay=weight_decay)
+    optimizer = Muon(model, lr, weight_decay)
     for _ in range(3):
-        run_step(model, optimizer)
-        run_step(reference, *oracles)
-    for actual, expected, start in zip(
-        *(m.parameters() for m in (model, reference, initial)), strict=True
-    ):
-        tolerance = 0.25 if actual.is_cpu else 0.4  # torch's is in bf16, as is ours off the CPU
-        assert (actual - expected).norm() < tolerance * (expected - start).norm()
+        for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            actual.grad = torch.randn_like(actual)
+            expected.grad = actual.grad.clone()
+        optimizer.step()
+        adamw.step()
+        for weight, momentum in momenta.items():
+            momentum.copy_(0.9 * momentum + weight.grad)
+            update = apply_quintic(weight.grad + 0.9 * momentum) * 0.2 * max(weight.shape) ** 0.5
+            weight.data -= lr * (weight_decay * weight.data + update)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_muon_matches_torch_muon():
+    """torch iterates in bf16, which is accurate only for well-conditioned gradients."""
+    model = nn.Linear(64, 16, bias=False).to(DEVICE)
+    reference, initial = copy.deepcopy(model), model.weight.detach().clone()
+    optimizer = Muon(model, 0.01, 0.5, hidden=[model.weight])
+    oracle = torch.optim.Muon([reference.weight], 0.01, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
+    for gradient in torch.randn(3, 16, 64).to(DEVICE):
+        model.weight.grad, reference.weight.grad = gradient, gradient.clone()
+        optimizer.step()
+        oracle.step()
+    assert (model.weight - reference.weight).norm() < 0.03 * (reference.weight - initial).norm()
 
 
 def test_muon_selects_hidden_convolutions_and_no_embeddings():

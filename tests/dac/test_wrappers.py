@@ -7,12 +7,13 @@ import torchattacks
 from torch._dynamo.testing import CompileCounter
 
 import dac
-from tests.helpers import get_padded_size, launch, record_batch_sizes
+from tests.helpers import get_padded_size, record_batch_sizes
+from tests.processes import run_two_ranks
 
 
 @pytest.mark.slow
 def test_two_processes_with_unequal_passes_end_with_equal_weights(tmp_path):
-    launch("torchrun", Path(__file__).with_name("ddp_loop.py"), tmp_path)
+    run_two_ranks(Path(__file__).with_name("ddp_loop.py"), tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert all(a < b for a, b in zip(first.pop("passes"), second.pop("passes"), strict=True))
     assert first == second
@@ -26,7 +27,8 @@ def test_two_processes_with_unequal_passes_end_with_equal_weights(tmp_path):
 
 @pytest.mark.slow
 def test_fsdp2_on_two_processes_equals_one_unsharded_process(tmp_path):
-    launch("torchrun", Path(__file__).with_name("fsdp_loop.py"), tmp_path)  # it asserts
+    output = run_two_ranks(Path(__file__).with_name("fsdp_loop.py"), tmp_path)
+    assert output.count("All assertions passed.") == 2
 
 
 @pytest.mark.parametrize("dynamic", [None, False])

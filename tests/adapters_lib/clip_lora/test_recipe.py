@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
 
@@ -20,6 +19,7 @@ from adapters_lib.runner import data
 from tests.adapters_lib import tiny
 from tests.adapters_lib.clip_lora.test_classifier import compute_open_clip_logits
 from tests.helpers import DEVICE
+from tests.processes import run_python
 
 
 def test_training_improves_robust_accuracy(clip_run, clip_options, image_directory, tmp_path):
@@ -153,7 +153,7 @@ def test_reloaded_and_exported_models_match_trained_logits(clip_options, tmp_pat
         "import adapters_lib, safetensors.torch as s; "
         "print(adapters_lib.load('a')(s.load_file('x')['x']).tolist())"
     )
-    fresh = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+    fresh = json.loads(run_python("-c", program, cwd=tmp_path))
     exported = open_clip.create_model(f"local-dir:{adapters_lib.export(run)}")
     for logits in (torch.tensor(fresh), compute_open_clip_logits(exported, x, tiny.COLOURS)):
         torch.testing.assert_close(logits, trained[0], atol=1e-4, rtol=0)

@@ -95,8 +95,8 @@ def test_calibration_split_is_disjoint(d3_run, image_directory):
     assert [len(part) for part in parts] == [d3_run.metrics["calibration"]["images"], 24, 12]
 
 
-def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, d3_options, tmp_path):
-    options = d3_options | {"adapters": ["ra-ce", "ca-ce"], "attacks": [], "test_samples": 1}
+def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, small_d3_options, tmp_path):
+    options = small_d3_options | {"adapters": ["ra-ce", "ca-ce"], "attacks": [], "test_samples": 1}
     run = adapters_lib.train_d3(**options, device="cpu", out=tmp_path)
     individual, from_full_run = (
         adapters_lib.load(r).adapters["ra-ce"].state_dict() for r in (run, cpu_d3_run)
@@ -181,7 +181,7 @@ def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_pa
         result["detection"]["worst_case"]
         <= 1 - result["adapters"]["ra-rce"]["robust_accuracy"] + 1e-9
     )
-    unlabelled = tiny.save_images(tmp_path / "loose", {"": 10}, {"": 128})
+    unlabelled = tiny.save_images(tmp_path / "unlabelled", {"": 10}, {"": 128})
     with pytest.raises(ValueError, match="--rule needs labels"):
         adapters_lib.recalibrate(d3_run, data=unlabelled, out=tmp_path / "x", rule="paper")
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +8,7 @@ from adapters_lib.clip_lora.classifier import ClipClassifier
 from adapters_lib.runner.hardware import ExecutionContext, context
 from adapters_lib.runner.hardware.precision import disable_tf32
 from adapters_lib.runner.options import HardwareOptions
+from tests.processes import run_python
 
 
 @pytest.mark.parametrize(
@@ -95,5 +94,5 @@ with disable_tf32():
     print(*(backend.fp32_precision for backend in backends), torch.backends.cudnn.allow_tf32)
 print(*(backend.fp32_precision for backend in backends))
 """
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    output = run_python("-c", program)
     assert output.splitlines() == ["ieee ieee ieee False", "tf32 tf32 ieee"]

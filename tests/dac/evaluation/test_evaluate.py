@@ -52,17 +52,27 @@ def test_default_suite_equals_the_closed_form(classes, norm, eps, scale, shift):
 
 @pytest.mark.parametrize("classes", [2, 3, 5])
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.01), ("l2", 0.05)])
-@pytest.mark.slow
+@pytest.mark.usefixtures("short_autoattack")
 def test_autoattack_equals_the_closed_form(classes, norm, eps):
     model, x, y = make_mislabelled_task(classes, 20)
     result = dac.evaluate(model, x, y, eps=eps, norm=norm, suite="autoattack")
     assert 0 < result.robust == count_robust_exactly(model, x, y, eps, norm) < result.correct
-    assert [share.name for share in result.attacks] == ["APGD-CE", "APGD-T", "FAB-T", "Square"]
-    assert result.attacks[-1].passes >= 5000 * result.robust
+    assert [attack.name for attack in result.attacks] == ["APGD-CE", "APGD-T", "FAB-T", "Square"]
+    assert result.attacks[-1].passes >= 60 * result.robust
+
+
+@pytest.mark.slow
+def test_autoattack_has_the_standard_lengths():
+    model, x, y = make_mislabelled_task(3, 20)
+    result = dac.evaluate(model, x, y, eps=0.01, suite="autoattack")
+    assert 0 < result.robust == count_robust_exactly(model, x, y, 0.01, "linf") < result.correct
+    for attack, pass_count in zip(result.attacks, (100, 2 * 100, 2 * 100, 5000), strict=True):
+        assert attack.passes >= pass_count * result.robust
 
 
 @pytest.mark.parametrize("suite", ["default", "pgd20", "autoattack"])
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+@pytest.mark.usefixtures("short_autoattack")
 def test_single_logit_on_vectors(suite, shape):
     head, x = linear(20, 1), 0.3 + 0.4 * images(40, [20])
     head.bias.data = -head.weight.detach().sum(1) / 2
@@ -152,17 +162,18 @@ def test_loaders_datasets_and_one_hot_labels_agree():
 def test_evaluate_releases_batch_tensors(model):
     alive = weakref.WeakSet()
 
-    def stream():
+    def iter_batches():
         for _ in range(6):
             assert len(alive) == 0
             x = images(8)
             yield x, model(x).argmax(1)
 
     tracked_model = Wrapped(model, before=lambda x: alive.add(x) or x)
-    assert dac.evaluate(tracked_model, stream(), eps=0.01, suite="pgd20").samples == 48
+    assert dac.evaluate(tracked_model, iter_batches(), eps=0.01, suite="pgd20").samples == 48
 
 
 @pytest.mark.parametrize("suite", ["default", "pgd20", "autoattack"])
+@pytest.mark.usefixtures("short_autoattack")
 def test_no_side_effects_and_the_same_result_under_inference_mode(model, xy, suite, capsys):
     loader = DataLoader(TensorDataset(xy[0][:6], xy[1][:6]), 6, shuffle=True)
     expected = dac.evaluate(model, loader, eps=0.06, suite=suite, keep_examples=True)
@@ -188,7 +199,7 @@ def test_extra_attacks_are_projected_into_eps(norm, eps):
     result = dac.evaluate(model, x, y, eps=eps, norm=norm, attacks=added)
     assert 0 < result.robust == count_robust_exactly(model, x, y, eps, norm)
     assert [a.name for a in result.attacks[-5:]] == ["CW", "EADEN", "PGD", "PGD", "<lambda>"]
-    assert all(share.passes >= result.robust for share in result.attacks)
+    assert all(attack.passes >= result.robust for attack in result.attacks)
 
 
 def test_examples_are_adversarial_and_plottable(digits, tmp_path):

@@ -49,6 +49,7 @@ def test_masked_model_gets_a_warning(digits, suite, mask, message):
 
 
 @pytest.mark.parametrize("before", [torch.detach, torch.round])
+@pytest.mark.usefixtures("short_autoattack")
 def test_autoattack_warns_too(digits, before):
     model, x, y = digits
     result = dac.evaluate(Wrapped(model, before), x[:4], y[:4], eps=0.6, suite="autoattack")

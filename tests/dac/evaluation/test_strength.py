@@ -71,9 +71,8 @@ def test_bfloat16_inputs_of_a_float32_model_get_the_float32_curve():
     assert curve.accuracy[0] == find_robust_exactly(model, x.float(), y, 0.5 / 255).sum() / 100 < 1
 
 
-@pytest.mark.parametrize(
-    "suite", ["default", "pgd20", pytest.param("autoattack", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("suite", ["default", "pgd20", "autoattack"])
+@pytest.mark.usefixtures("short_autoattack")
 def test_additive_noise_gives_the_expected_accuracy(suite):
     """A linear margin under Gaussian noise is Gaussian, so the worst case has a closed form."""
     model, x, y = make_linear_task(class_count=2)
@@ -125,23 +124,14 @@ def test_quantized_input_equals_closed_form(quantize):
 @pytest.mark.parametrize("suite", ["default", "pgd20", "autoattack"])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.slow
-def test_any_image_size_and_channel_count(suite, norm, monkeypatch):
-    import pyautoattack
-
-    # Square's window sizes follow the fraction of its queries used, so fewer still cover them.
-    construct = pyautoattack.AutoAttack.__init__
-
-    def construct_short(ensemble, *args, **kwargs):
-        construct(ensemble, *args, **kwargs)
-        ensemble.square.n_queries, ensemble.square.resc_schedule = 60, True
-        ensemble.apgd.n_iter = ensemble.apgd_targeted.n_iter = ensemble.fab.n_iter = 5
-
-    monkeypatch.setattr(pyautoattack.AutoAttack, "__init__", construct_short)
+@pytest.mark.usefixtures("short_autoattack")
+def test_any_image_size_and_channel_count(suite, norm):
     generator = random.Random(0)
     shapes = [
         (generator.choice([1, 2, 3, 4]), generator.randint(1, 34), generator.randint(1, 34))
-        for _ in range(8)
+        for _ in range(8 if suite == "autoattack" else 3)
     ]
+    # Only Square has cases that depend on the size.
     sides = range(1, 18) if suite == "autoattack" else (1, 2)
     for shape in [*shapes, *((3, side, side) for side in sides)]:
         model, x, y = make_linear_task(class_count=2, sample_count=3, shape=shape)
