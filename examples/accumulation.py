@@ -32,5 +32,5 @@ with SummaryWriter() as writer:
         for name, value in curriculum.last.summary().items():
             writer.add_scalar(f"curriculum/{name}", value, step)
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.1)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.1)
 print(result)

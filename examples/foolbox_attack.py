@@ -11,7 +11,7 @@ torch.manual_seed(0)
 digits = load_digits()
 images, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-EPS, STEPS = 0.5, 300
+EPS, STEPS = 0.5, 150
 
 
 def run_l2_pgd(x: Tensor, y: Tensor, level: int) -> Tensor:
@@ -33,5 +33,5 @@ for rows in torch.randint(1400, (STEPS, 64)):
     optimizer.step()
     curriculum.step()
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=EPS, norm="l2")
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=EPS, norm="l2")
 print(result)

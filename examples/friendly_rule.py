@@ -9,7 +9,7 @@ from dac.rules import AttackConfig, Rule, StopDecision, StoppingPolicy
 
 class FriendlyRule(Rule):
     def create_policy(self, step: int, attack: dac.Potency) -> StoppingPolicy:
-        return FriendlyPolicy(AttackConfig(attack.levels, range(1, attack.levels)), tau=step // 50)
+        return FriendlyPolicy(AttackConfig(attack.levels, range(1, attack.levels)), tau=step // 25)
 
 
 class FriendlyPolicy(StoppingPolicy):
@@ -27,11 +27,11 @@ x, y = images.float() / 16, labels
 model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 curriculum = dac.Curriculum(dac.PGD(model, eps=0.1, alpha=0.025), rule=FriendlyRule())
-for rows in torch.randint(1400, (300, 64)):
+for rows in torch.randint(1400, (150, 64)):
     optimizer.zero_grad()
     dac.objectives.adversarial_ce(model(curriculum(x[rows], y[rows])), y[rows]).backward()
     optimizer.step()
     curriculum.step()
 
-result = dac.evaluate(model, x[1400:], y[1400:], eps=0.1)
+result = dac.evaluate(model, x[-100:], y[-100:], eps=0.1)
 print(result)

@@ -16,7 +16,7 @@ loader = DataLoader(TensorDataset(images[:1400], labels[:1400]), batch_size=64, 
 
 model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 6 * 6, 10))
 optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
-epochs = 20
+epochs = 10
 curriculum = dac.Curriculum(dac.PGD(model, eps=0.1))
 
 for epoch in range(epochs):
@@ -29,5 +29,5 @@ for epoch in range(epochs):
     if epoch % 5 == 4:
         print(f"epoch {epoch + 1}: {curriculum.last.summary()['passes']:.1f} passes per sample")
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.1)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.1)
 print(result)

@@ -13,7 +13,7 @@ model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 curriculum = dac.Curriculum(dac.PGD(model, eps=0.1))
 
-for rows in torch.randint(1400, (400, 64)):
+for rows in torch.randint(1400, (200, 64)):
     x, y = images[rows], labels[rows]
     clean = model(x)
     # Cross-entropy against the clean prediction has the gradient of TRADES' KL term.
@@ -23,6 +23,6 @@ for rows in torch.randint(1400, (400, 64)):
     optimizer.step()
     curriculum.step()
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.1)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.1)
 print(result)
-print(dac.robustness_curve(model, images[1400:], labels[1400:], eps=[0.05, 0.1, 0.2, 0.3]))
+print(dac.robustness_curve(model, images[-100:], labels[-100:], eps=[0.1, 0.2, 0.3]))

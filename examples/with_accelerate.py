@@ -21,7 +21,7 @@ model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
-epochs = 12
+epochs = 8
 curriculum = dac.Curriculum(dac.PGD(model, eps=0.1))
 accelerator.register_for_checkpointing(curriculum)  # do not prepare() it
 
@@ -36,6 +36,6 @@ for _ in range(epochs):
             accelerator.log(curriculum.last.summary(), step=curriculum.state_dict()["step"])
 
 # Every process passes all the test images, and attacks its share of them.
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.1, sharded=True)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.1, sharded=True)
 accelerator.print(result)
 accelerator.end_training()

@@ -58,5 +58,5 @@ second = lightning.Trainer(max_epochs=10, devices=1, enable_progress_bar=False)
 second.fit(module, train, validation, ckpt_path="half-way.ckpt")
 
 curriculum = module.curriculum
-result = dac.evaluate(module.model, images[1400:], labels[1400:], eps=0.1)
+result = dac.evaluate(module.model, images[-100:], labels[-100:], eps=0.1)
 print(result)

@@ -26,12 +26,12 @@ config = ViTConfig.from_dict(shape | sizes | {"initializer_range": 0.2})
 lora = LoraConfig(r=16, target_modules="all-linear", modules_to_save=["classifier"])
 model = get_peft_model(AutoModelForImageClassification.from_config(config), lora)
 
-steps = 300
+steps = 150
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, total_steps=steps)
 curriculum = dac.Curriculum(dac.PGD(model, eps=0.05, normalization=normalization))
 
-for rows in torch.randint(1400, (steps, 64)):
+for rows in torch.randint(1400, (steps, 48)):
     x, y = images[rows], labels[rows]
     optimizer.zero_grad()
     cross_entropy(model(curriculum(x, y)).logits, y).backward()
@@ -39,5 +39,5 @@ for rows in torch.randint(1400, (steps, 64)):
     scheduler.step()
     curriculum.step()
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.05, normalization=normalization)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.05, normalization=normalization)
 print(result)

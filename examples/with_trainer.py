@@ -32,5 +32,5 @@ curriculum = dac.Curriculum(dac.PGD(model, eps=0.05, normalization=normalization
 trainer = AdversarialTrainer(model, arguments, train_dataset=dataset, curriculum=curriculum)
 trainer.train()  # or trainer.train(resume_from_checkpoint=True)
 
-result = dac.evaluate(model, images[1400:], labels[1400:], eps=0.05, normalization=normalization)
+result = dac.evaluate(model, images[-100:], labels[-100:], eps=0.05, normalization=normalization)
 print(result)

@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # so that no later collection traverses the imported libraries
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # extension modules report uncollected objects as leaks at exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _configure_process():
     """Session-scoped, so that it also applies to the other session-scoped fixtures."""

@@ -22,10 +22,10 @@ PAGES_WITH_CODE = [p for p in PAGES if read_code_blocks(p) and not p.name.starts
 
 
 def truncate_layers(model):
-    """Keep only the first of each sequence of transformer or residual blocks."""
+    """Keep the first block of each encoder, decoder and ResNet stage. GPT-2 stays whole."""
     for name, module in list(model.named_modules()):
         is_sequence = isinstance(module, nn.ModuleList | nn.Sequential)
-        if is_sequence and re.search(r"\.(h|layers|layer\d)$", name):
+        if is_sequence and re.search(r"(coder\.layers|stages\.\d\.layers|layer\d)$", name):
             del module[1:]
     return model
 
@@ -103,7 +103,7 @@ def test_each_pretrained_example_attacks_its_model(example):
 @pytest.mark.download
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/tasks/*.py")), ids=lambda p: p.name)
 def test_each_task_example_improves_its_score_under_attack(example, tmp_path, monkeypatch):
-    """On the first layers of each pretrained model, because the whole ones take minutes."""
+    """On the first blocks of DETR and wav2vec2, because the whole models take minutes."""
     load_model = transformers.PreTrainedModel.from_pretrained.__func__
     load_truncated = classmethod(lambda *a, **k: truncate_layers(load_model(*a, **k)))
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", load_truncated)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset
 
 import adapters_lib
 from adapters_lib.cli import main
+from tests.adapters_lib import tiny
 from tests.helpers import read_code_blocks
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -32,7 +33,8 @@ def run_commands(page_name):
     for line in "".join(read_code_blocks(DOCS / page_name, "sh")).splitlines():
         program, *arguments = shlex.split(line)
         assert program == "dac"
-        main(arguments + SHORT_RUN * (arguments[0] == "train"))
+        with tiny.shorten_evaluations():
+            main(arguments + SHORT_RUN * (arguments[0] == "train"))
 
 
 def save_photos():
@@ -46,10 +48,11 @@ def save_photos():
 
 @pytest.mark.download
 def test_loop_tutorial_trains_a_robust_model():
-    """With the first half of the pretrained network and 12 test images, which take seconds."""
+    """With two blocks of the pretrained network and 12 test images, which take seconds."""
     setup, *blocks = read_code_blocks(DOCS / "tutorial-loop.md")
     exec(setup, namespace := {})
     model = namespace["model"]
+    del model.layer1[1], model.layer2[1]
     model.layer3, model.layer4, model.fc = nn.Identity(), nn.Identity(), nn.Linear(128, 10)
     namespace["optimizer"].add_param_group({"params": model.fc.parameters(), "lr": 5e-3})
     namespace["test_loader"] = DataLoader(Subset(namespace["test_loader"].dataset, range(12)), 12)

@@ -7,7 +7,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 import dac
 
 name = "microsoft/resnet-50"
-processor = AutoImageProcessor.from_pretrained(name)
+processor = AutoImageProcessor.from_pretrained(name, size={"shortest_edge": 128})
 model = AutoModelForImageClassification.from_pretrained(name)
 
 photos = [photo.copy() for photo in load_sample_images().images]

@@ -2,17 +2,15 @@
 
 import pytest
 
-from tests.adapters_lib.conftest import (
+from tests.adapters_lib.conftest import (  # noqa: F401 (fixtures)
     clip_options,
     d3_options,
     image_directory,
     session_directory,
+    short_evaluations,
     small_d3_options,
 )
 from tests.fake_accelerator import install_accelerator
-
-# Fixtures.
-__all__ = ["clip_options", "d3_options", "image_directory", "session_directory", "small_d3_options"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,7 @@ from adapters_lib.cli import main
 from tests.adapters_lib import tiny
 from tests.fake_accelerator import record_activity
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_evaluations")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,32 +1,21 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 import adapters_lib
-from dac._attack_loop.loop import run_attack_loop
 from tests.adapters_lib import tiny
 
 
-class ShortPolicy:
-    """A stopping policy with at most two levels."""
-
-    def __init__(self, policy):
-        self.policy = policy
-        self.config = replace(policy.config, max_level=min(2, policy.config.max_level))
-
-    def __getattr__(self, name):
-        return getattr(self.policy, name)
+@pytest.fixture
+def short_evaluations():
+    with tiny.shorten_evaluations():
+        yield
 
 
 @pytest.fixture
 def short_attacks(monkeypatch):
     """Truncate every attack, since calibration and evaluation dominate a short run."""
     for module in ("dac._attack_loop.runner", "dac.evaluation.stages"):
-        monkeypatch.setattr(
-            f"{module}.run_attack_loop",
-            lambda attack, batch, policy: run_attack_loop(attack, batch, ShortPolicy(policy)),
-        )
+        monkeypatch.setattr(f"{module}.run_attack_loop", tiny.run_short_attack_loop)
     monkeypatch.setattr("dac.PGD.plan_steps", lambda *arguments: None)
 
 

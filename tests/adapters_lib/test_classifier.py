@@ -78,6 +78,7 @@ def test_function_run_learns_and_reloads_to_the_same_result(run):
 
 
 @pytest.mark.parametrize(("changes", "expected_count"), [({}, 0), ({"validation_share": 0.05}, 1)])
+@pytest.mark.usefixtures("short_evaluations")
 def test_small_classes_are_held_out_only_on_request(options, tmp_path, changes, expected_count):
     photos = tiny.save_images(tmp_path / "photos", {"train": 4, "test": 1})
     run = adapters_lib.train_classifier(
@@ -92,6 +93,7 @@ def test_small_classes_are_held_out_only_on_request(options, tmp_path, changes, 
     ("is_pretrained", "image_size", "is_tested"),
     [(True, 72, True), (True, 16, False), (False, 72, False)],
 )
+@pytest.mark.usefixtures("short_evaluations")
 def test_fine_tuning_on_photos_tests_for_trivial_augment(
     options, tmp_path, monkeypatch, is_pretrained, image_size, is_tested
 ):
@@ -117,6 +119,7 @@ def test_opening_a_run_imports_nothing_that_it_names(run, tmp_path, monkeypatch,
     assert "stored_module" not in sys.modules
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_resume_is_exact(options, tmp_path):
     options = options | {"steps": 12, "objective": "trades", "label_smoothing": 0.1}
     with tiny.interrupt_after_step(11):
@@ -182,6 +185,7 @@ def test_evaluate_takes_a_grayscale_function_and_a_ddp_checkpoint(tmp_path, caps
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.usefixtures("short_evaluations")
 def test_timm_run_exports_a_model_with_its_own_preprocessing(options, tmp_path, lora):
     source = timm.create_model("test_vit", img_size=16, depth=1, num_classes=7)
     data_config = {"input_size": (3, 16, 16), "mean": (0.1, 0.2, 0.3)}
@@ -202,6 +206,7 @@ def test_timm_run_exports_a_model_with_its_own_preprocessing(options, tmp_path, 
     assert row["confidence"] == pytest.approx(logits.softmax(1).max().item(), abs=1e-4)
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_transformers_run_loads_offline_and_exports_its_class_names(options, tmp_path):
     import transformers
 

@@ -85,6 +85,7 @@ def unlabelled(tmp_path_factory):
         (tiny.save_clip, embed_with_open_clip, "token_emb", {"lora": True, "patch_tokens": True}),
     ],
 )
+@pytest.mark.usefixtures("short_evaluations")
 def test_export_replaces_the_original(unlabelled, tmp_path, save_model, embed, untrained, changes):
     base, (paths, images) = save_model(tmp_path / "base"), read_images(unlabelled)
     run = adapters_lib.train_encoder(
@@ -156,6 +157,7 @@ def test_training_raises_the_worst_case_similarity_and_resumes_exactly(encoder_o
     assert trained > original
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_clip_recipe_takes_and_writes_transformers_format(image_directory, tmp_path):
     base = save_transformers_clip(tmp_path / "base")
     options = QUICK | {"data": image_directory, "encoders": "both", "flip": False, "augment": False}
@@ -177,6 +179,7 @@ def test_clip_recipe_takes_and_writes_transformers_format(image_directory, tmp_p
     }
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_extra_data_holds_embeddings_and_never_includes_test_images(clip_options, tmp_path):
     extra = tiny.save_images(tmp_path / "extra", {"": 8}, {"grey": (90, 90, 90)})
     shutil.copy(clip_options["data"] / "test/red/0.png", extra / "copy.png")

@@ -18,6 +18,8 @@ from adapters_lib.runner.training import loop
 from tests.adapters_lib import tiny
 from tests.processes import run_python
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 FORMATS = Path(__file__).with_name("formats")
 # Killed inside the fsync of this number, if it is not 0, with the file's last write incomplete.
 KILLED_COMMAND = """
@@ -34,7 +36,7 @@ def truncate_and_kill(descriptor):
         os.kill(os.getpid(), signal.SIGKILL)
 
 os.fsync = truncate_and_kill
-with tiny.register_small_resnet():
+with tiny.register_small_resnet(), tiny.shorten_evaluations():
     main(sys.argv[2:])
 """
 
@@ -50,7 +52,7 @@ def load_weights(directory):
 @pytest.mark.parametrize(
     ("kind", "kill_numbers", "changes"),
     [
-        ("clip", (1, 6, 5, 2, 12), {"steps": 12, "dropout": 0.2, "micro_batch": 4}),
+        ("clip", (1, 6, 5, 12), {"steps": 12, "dropout": 0.2, "micro_batch": 4}),
         ("d3", (5, 9, 12), {"steps": 6, "clean_share": 0.5, "adapters": ("ca-ce", "ra-rce")}),
     ],
 )

@@ -186,6 +186,7 @@ def test_dataset_objects_give_the_images_and_labels_of_their_source(image_direct
         data.import_dataset(TensorDataset(torch.randn(4, 3, 8, 8), torch.arange(4)))
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_run_on_a_dataset_object_can_be_evaluated_later(classifier_options, tmp_path):
     dataset = Subset(ImageFolder(classifier_options["data"] / "train"), range(0, 36, 2))
     options = classifier_options | {"data": dataset, "steps": 1, "method": "clean"}

@@ -10,13 +10,13 @@ import adapters_lib
 from tests.adapters_lib import tiny
 from tests.processes import find_free_port, run_python, run_two_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_evaluations")]
 
-SMALL_RESNET_MAIN = """
+SHORT_COMMAND = """
 from adapters_lib.cli import main
 from tests.adapters_lib import tiny
 
-with tiny.register_small_resnet():
+with tiny.register_small_resnet(), tiny.shorten_evaluations():
     main()
 """
 
@@ -49,7 +49,7 @@ def test_one_process_run_resumes_on_two_processes(clip_options, tmp_path):
     with tiny.interrupt_after_step(3):
         adapters_lib.train_clip(**options, out=tmp_path / "resumed")
     arguments = tiny.to_flags(options | {"out": tmp_path / "resumed"})
-    output = run_two_ranks("-m", "adapters_lib", "clip", "train", *arguments, "--json")
+    output = run_two_ranks("-c", SHORT_COMMAND, "clip", "train", *arguments, "--json")
     assert json.loads(output)["machine"].startswith("2 x")
     adapters_lib.train_clip(**options, out=tmp_path / "one")
     adapters = (load_file(tmp_path / name / "adapter.safetensors") for name in ("one", "resumed"))
@@ -63,7 +63,7 @@ def test_two_process_d3_training_and_evaluation(small_d3_options, tmp_path):
         "test_samples": 3,
     }
     arguments = tiny.to_flags(options | {"out": tmp_path, "steps": 5})
-    result = json.loads(run_two_ranks("-c", SMALL_RESNET_MAIN, "d3", "train", *arguments, "--json"))
+    result = json.loads(run_two_ranks("-c", SHORT_COMMAND, "d3", "train", *arguments, "--json"))
     settings = {"attacks": (), "samples": 3, "suite": "pgd20", "precision": "fp32"}
     single_process = adapters_lib.evaluate(tmp_path, device="cpu", **settings)
     assert (result["calibration"]["images"], result["evaluation"]["clean_samples"]) == (12, 12)

@@ -11,6 +11,8 @@ import adapters_lib
 from dac.evaluation.example_files import ExampleWriter
 from tests.adapters_lib import tiny
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 
 class Network(nn.Sequential):
     def __init__(self, width=4, activation=torch.relu, seed=0):

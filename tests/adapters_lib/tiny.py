@@ -6,6 +6,7 @@ The weights use no RNG, so that the saved runs in `formats/` match them on any v
 import json
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -19,9 +20,12 @@ from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 
 import adapters_lib
+import dac
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.d3.evaluation.attacks import _SystemAttack
 from adapters_lib.d3.model import backbone
 from adapters_lib.runner.training import TrainingMonitor
+from dac._attack_loop.loop import run_attack_loop
 
 COLOURS = {"blue": (40, 60, 200), "green": (50, 180, 60), "red": (210, 50, 40)}
 SMALL_RESNET = "small-resnet"
@@ -117,6 +121,44 @@ def to_flags(options):
         values = value if isinstance(value, tuple) else [value]
         arguments += [f"--{key.replace('_', '-')}", *map(str, values)]
     return arguments
+
+
+class ShortPolicy:
+    """A stopping policy with at most two levels."""
+
+    def __init__(self, policy):
+        self.policy = policy
+        self.config = replace(policy.config, max_level=min(2, policy.config.max_level))
+
+    def __getattr__(self, name):
+        return getattr(self.policy, name)
+
+
+def run_short_attack_loop(attack, batch, policy):
+    return run_attack_loop(attack, batch, ShortPolicy(policy))
+
+
+@contextmanager
+def shorten_evaluations():
+    """Limit the attacks of probes, calibration and evaluation to two steps, but not training's.
+
+    They take most of a tiny run's time. Use it where their strength is not under test.
+    """
+    call_pgd, construct_system_attack = dac.PGD.__call__, _SystemAttack.__init__
+
+    def call_short_pgd(attack, *arguments, **options):  # a curriculum does not use __call__
+        attack.steps = min(attack.steps, 2)
+        return call_pgd(attack, *arguments, **options)
+
+    def construct_short_attack(*arguments, **options):
+        construct_system_attack(*arguments, **options | {"steps": 2})
+
+    with (
+        patch("dac.evaluation.stages.run_attack_loop", run_short_attack_loop),
+        patch.object(dac.PGD, "__call__", call_short_pgd),
+        patch.object(_SystemAttack, "__init__", construct_short_attack),
+    ):
+        yield
 
 
 @contextmanager

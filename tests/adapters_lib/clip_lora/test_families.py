@@ -114,6 +114,7 @@ def train(source, image_directory, output_directory, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("short_evaluations")
 def test_family_trains_and_exports_with_stock_logits(family, image_directory, tmp_path):
     mode = {"siglip": "squash", "convnext": "longest"}.get(family, "shortest")
     weights = save_model(tmp_path / "clip", FAMILIES[family], resize_mode=mode)

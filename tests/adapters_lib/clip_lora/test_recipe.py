@@ -22,6 +22,19 @@ from tests.helpers import DEVICE
 from tests.processes import run_python
 
 
+@pytest.fixture
+def eps_multiples(monkeypatch):
+    """The size of each training step's perturbation, as a multiple of the run's eps."""
+    multiples, compute_loss = [], training.ClipMethod.compute_loss
+
+    def record_perturbation(method, batch, attacked):
+        multiples.append((attacked - batch.x).abs().max().item() / method.config.eps)
+        return compute_loss(method, batch, attacked)
+
+    monkeypatch.setattr(training.ClipMethod, "compute_loss", record_perturbation)
+    return multiples
+
+
 def test_training_improves_robust_accuracy(clip_run, clip_options, image_directory, tmp_path):
     untrained = tiny.train_clip(**clip_options, method="zero-shot", out=tmp_path)
     result = clip_run.metrics["evaluation"]
@@ -31,6 +44,7 @@ def test_training_improves_robust_accuracy(clip_run, clip_options, image_directo
     assert (reloaded.samples, reloaded.robust) == (result["samples"], result["robust"])
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_default_trains_on_every_image_and_paper_preset_on_four(clip_options, tmp_path):
     options = {key: clip_options[key] for key in ("data", "weights", "suite")}
     for preset, image_count in (("cpu", 36), ("paper", 12)):
@@ -39,6 +53,7 @@ def test_default_trains_on_every_image_and_paper_preset_on_four(clip_options, tm
         assert len(run.images["trained"]) == image_count
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_weight_update_options_change_the_adapter(clip_options, tmp_path):
     variants = [{}, {"optimizer": "muon"}, {"average": 1}, {"awp": 0.1}]
     options, sums = clip_options | {"steps": 3, "eps_ramp": 0, "test_samples": 1}, set()
@@ -49,6 +64,7 @@ def test_weight_update_options_change_the_adapter(clip_options, tmp_path):
     assert len(sums) == len(variants)
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_keep_scales_the_saved_update(cpu_clip_run, clip_options, tmp_path):
     keep = cpu_clip_run.manifest.config["keep"] / 2
     adapters_lib.train_clip(**clip_options, keep=keep, device="cpu", out=tmp_path)
@@ -62,33 +78,31 @@ def test_keep_scales_the_saved_update(cpu_clip_run, clip_options, tmp_path):
         ({"rule": "paper", "c_max": 0}, [1, 1, 1]),
         ({"eps_ramp": 1}, [1 / 3, 2 / 3, 1]),
         ({"method": "pgd"}, [1, 1, 1]),
-        ({}, [1, 0.755]),  # the tiny model starts at chance level, so the default rule reduces eps
     ],
 )
 @pytest.mark.filterwarnings("ignore:After 3 steps")
-def test_training_eps_per_step(clip_options, tmp_path, monkeypatch, options, expected_multiples):
-    multiples, compute_loss = [], training.ClipMethod.compute_loss
-
-    def record_perturbation(method, batch, attacked):
-        multiples.append((attacked - batch.x).abs().max().item() / method.config.eps)
-        return compute_loss(method, batch, attacked)
-
-    monkeypatch.setattr(training.ClipMethod, "compute_loss", record_perturbation)
+@pytest.mark.usefixtures("short_evaluations")
+def test_training_eps_per_step(clip_options, tmp_path, eps_multiples, options, expected_multiples):
     adapters_lib.train_clip(**clip_options | options | {"steps": 3}, out=tmp_path)
-    assert multiples[: len(expected_multiples)] == pytest.approx(expected_multiples, abs=1e-3)
+    assert eps_multiples == pytest.approx(expected_multiples, abs=1e-3)
 
 
+@pytest.mark.usefixtures("short_evaluations")
+def test_default_rule_reduces_eps_at_chance_level_and_warns(clip_options, tmp_path, eps_multiples):
+    with pytest.warns(UserWarning, match=r"Training is at only \d+% of eps"):
+        run = adapters_lib.train_clip(**clip_options | {"steps": 2}, out=tmp_path)
+    logged = [record["eps"] / run.manifest.config["eps"] for record in run.history["dac"]]
+    assert eps_multiples == pytest.approx(logged, abs=1e-3)
+    assert 0 < logged[1] < logged[0] == pytest.approx(1)
+
+
+@pytest.mark.usefixtures("short_evaluations")
 def test_eps_overshoots_while_the_attack_fails(clip_options, tmp_path, monkeypatch):
     monkeypatch.setattr("dac.Batch.fooled", property(lambda batch: batch.y < 0))
     options = {"steps": 10, "eps_ramp": 0, "overshoot": 1.1, "test_samples": 1, "suite": "pgd20"}
     run = adapters_lib.train_clip(**clip_options | options, out=tmp_path)
     multiples = [record["eps"] / run.manifest.config["eps"] for record in run.history["dac"]]
     assert multiples == pytest.approx([1] * 9 + [1.1])
-
-
-def test_train_warns_if_the_rule_does_not_reach_eps(clip_options, tmp_path):
-    with pytest.warns(UserWarning, match=r"Training is at only \d+% of eps"):
-        adapters_lib.train_clip(**clip_options | {"steps": 2, "test_samples": 1}, out=tmp_path)
 
 
 def test_format_1_run_without_augment_rejects_resume_with_it(clip_run, clip_options, tmp_path):
@@ -132,6 +146,7 @@ def test_run_directory_contents(clip_run):
         ({"attack": "torchattacks-ead", "attack_steps": 10, "encoders": "text"}, (1, 200)),
     ],
 )
+@pytest.mark.usefixtures("short_evaluations")
 def test_attack_passes_per_method(clip_options, tmp_path, options, passes):
     run = tiny.train_clip(**clip_options | options | {"steps": 2, "out": tmp_path})
     (cost,) = run.metrics["training"].values()
@@ -139,6 +154,7 @@ def test_attack_passes_per_method(clip_options, tmp_path, options, passes):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_evaluations")
 def test_reloaded_and_exported_models_match_trained_logits(clip_options, tmp_path, monkeypatch):
     x, trained, merge_adapters = torch.rand(3, 3, 16, 16), [], ClipClassifier.merge_adapters
 
@@ -153,15 +169,16 @@ def test_reloaded_and_exported_models_match_trained_logits(clip_options, tmp_pat
         "import adapters_lib, safetensors.torch as s; "
         "print(adapters_lib.load('a')(s.load_file('x')['x']).tolist())"
     )
-    fresh = json.loads(run_python("-c", program, cwd=tmp_path))
+    reloaded = json.loads(run_python("-c", program, cwd=tmp_path))
     exported = open_clip.create_model(f"local-dir:{adapters_lib.export(run)}")
-    for logits in (torch.tensor(fresh), compute_open_clip_logits(exported, x, tiny.COLOURS)):
+    for logits in (torch.tensor(reloaded), compute_open_clip_logits(exported, x, tiny.COLOURS)):
         torch.testing.assert_close(logits, trained[0], atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="already exists"):
         adapters_lib.export(run)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_evaluations")
 def test_train_evaluate_and_predict_commands(clip_options, image_directory, tmp_path, capsys):
     def run_json_command(*arguments):
         main([*map(str, arguments), "--json"])
@@ -183,6 +200,7 @@ def test_train_evaluate_and_predict_commands(clip_options, image_directory, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_evaluations")
 def test_train_prints_only_default_suite_robust_accuracy(clip_options, tmp_path, capsys):
     options = clip_options | {"steps": 2, "test_samples": 2, "out": tmp_path}
     del options["suite"]
@@ -194,6 +212,7 @@ def test_train_prints_only_default_suite_robust_accuracy(clip_options, tmp_path,
     assert "robust" not in progress
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_train_works_without_package_metadata(clip_options, tmp_path, monkeypatch):
     def raise_not_found(name):
         raise PackageNotFoundError(name)
@@ -203,6 +222,7 @@ def test_train_works_without_package_metadata(clip_options, tmp_path, monkeypatc
     assert run.manifest.versions["dac-curriculum"] == "unknown"
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_train_on_npz_with_class_names_file(clip_options, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(16, 9, 12), dtype=np.uint8)
     np.savez(tmp_path / "grey.npz", x=pixels, y=[3, 8] * 8)
@@ -214,6 +234,7 @@ def test_train_on_npz_with_class_names_file(clip_options, tmp_path):
     assert adapters_lib.evaluate(run, suite="pgd20")["samples"] == 4
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_evaluate_excludes_training_images_from_changed_data(clip_options, tmp_path):
     root = tiny.save_images(tmp_path / "photos", {"": 8})
     run = adapters_lib.train_clip(**clip_options | {"data": root, "steps": 1}, out=tmp_path / "run")
@@ -226,6 +247,7 @@ def test_evaluate_excludes_training_images_from_changed_data(clip_options, tmp_p
         assert (result["samples"], result["data"]) == (13, str(directory))
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_result_records_excluded_copies_and_unmeasured_classes(clip_options, tmp_path):
     root = tiny.save_images(tmp_path / "photos", {"train": 4, "test": 1})
     Image.open(root / "train/red/0.png").save(root / "test/red/0.png", "BMP")

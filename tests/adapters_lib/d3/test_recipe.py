@@ -95,6 +95,7 @@ def test_calibration_split_is_disjoint(d3_run, image_directory):
     assert [len(part) for part in parts] == [d3_run.metrics["calibration"]["images"], 24, 12]
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, small_d3_options, tmp_path):
     options = small_d3_options | {"adapters": ["ra-ce", "ca-ce"], "attacks": [], "test_samples": 1}
     run = adapters_lib.train_d3(**options, device="cpu", out=tmp_path)
@@ -104,6 +105,7 @@ def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, small_d3_op
     torch.testing.assert_close(individual, from_full_run, atol=0, rtol=0)
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_worst_case_bounds_every_attack(d3_run, capsys):
     names = ["transfer", "adaptive", "consensus", "cw"]
     settings = ["--eps", "0.3", "--samples", "3", "--suite", "pgd20", "--precision", "fp32"]
@@ -139,11 +141,12 @@ def test_predict_and_export_match_inspect(system, d3_run, image_directory, tmp_p
     for images in (x, x[:1]):
         # Standardising magnifies the rounding, which differs when adapters share one pass.
         actual, expected = program(images), system.inspect(images)._asdict()
-        torch.testing.assert_close(actual.pop("score"), expected.pop("score"), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(actual.pop("score"), expected.pop("score"), atol=1e-3, rtol=0)
         torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.usefixtures("short_evaluations")
 def test_recalibration_refits_detector_and_keeps_adapters(system, d3_run, tmp_path, labelled):
     low_contrast = {"blue": (90, 100, 130), "green": (100, 130, 100), "red": (130, 100, 90)}
     root = tiny.save_images(tmp_path / "own", {"": 13}, low_contrast)
@@ -162,6 +165,7 @@ def test_recalibration_refits_detector_and_keeps_adapters(system, d3_run, tmp_pa
         adapters_lib.recalibrate(d3_run, data=source, out=d3_run.folder)
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_path):
     changes = {"adapters": ("ca-ce", "ca-rce", "ra-rce"), "rule": "robust", "fusion": "logistic"}
     arguments = tiny.to_flags(

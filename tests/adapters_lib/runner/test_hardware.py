@@ -61,6 +61,7 @@ def _enable_tf32():
 
 @pytest.mark.usefixtures("_enable_tf32")
 @pytest.mark.parametrize("command", ["train", "evaluate", "predict"])
+@pytest.mark.usefixtures("short_evaluations")
 def test_fp32_disables_tf32_during_the_call(clip_options, clip_run, tmp_path, monkeypatch, command):
     def get_flags():
         return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32

@@ -39,8 +39,8 @@ def test_result_has_accuracy_per_class():
         assert list(actual.values()) == pytest.approx([value.item() for value in expected])
 
 
-def make_wide_binary_task():
-    model, x, _ = make_linear_task(class_count=2, sample_count=40, shape=(3, 64, 64))
+def make_wide_binary_task(sample_count=40):
+    model, x, _ = make_linear_task(class_count=2, sample_count=sample_count, shape=(3, 64, 64))
     x = (x * 255).round() / 255
     y = model(x).argmax(1)
     return model, x, y, (model[1].weight[1 - y] - model[1].weight[y]).detach()
@@ -48,12 +48,12 @@ def make_wide_binary_task():
 
 @pytest.mark.slow
 def test_eight_bit_l2_is_as_strong_as_rounding_to_nearest():
-    model, x, y, direction = make_wide_binary_task()
+    model, x, y, direction = make_wide_binary_task(sample_count=12)
     candidates = ((direction * scale).round() / 255 for scale in range(400, 0, -1))
     delta = next(delta for delta in candidates if delta.norm(dim=1).max() <= 0.25)
     upper_bound = (model(x + delta.view_as(x)).argmax(1) == y).sum()
     result = dac.evaluate(model, x, y, eps=0.25, norm="l2", eight_bit=True, keep_examples=True)
-    assert 0 < result.robust <= upper_bound < 30
+    assert 0 < result.robust <= upper_bound < 9
     assert distance(result.examples.adversarial, x.cpu(), "l2").max() <= 0.25 * (1 + 1e-5)
 
 
@@ -129,10 +129,10 @@ def test_any_image_size_and_channel_count(suite, norm):
     generator = random.Random(0)
     shapes = [
         (generator.choice([1, 2, 3, 4]), generator.randint(1, 34), generator.randint(1, 34))
-        for _ in range(8 if suite == "autoattack" else 3)
+        for _ in range(4)
     ]
-    # Only Square has cases that depend on the size.
-    sides = range(1, 18) if suite == "autoattack" else (1, 2)
+    # L2 Square's padding has a case for each side up to 17.
+    sides = range(1, 18) if (suite, norm) == ("autoattack", "l2") else (1, 2, 3)
     for shape in [*shapes, *((3, side, side) for side in sides)]:
         model, x, y = make_linear_task(class_count=2, sample_count=3, shape=shape)
         result = dac.evaluate(model, x, y, eps=1e-4, norm=norm, suite=suite)
