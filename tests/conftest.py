@@ -17,13 +17,15 @@ collect_ignore = ["accelerator"]  # test_accelerator.py runs it in a subprocess
 
 @pytest.hookimpl(tryfirst=True)  # before -m deselects any
 def pytest_collection_modifyitems(items):
-    """Start with the files whose tests are all slow, so that the workers finish together."""
-    paths_with_quick_tests = {
+    """Start with the longest files and end with the quick ones, so the workers finish together."""
+    slow_paths = {
         item.path
         for item in items
-        if not (item.get_closest_marker("slow") or item.get_closest_marker("download"))
+        if item.get_closest_marker("slow") or item.get_closest_marker("download")
     }
-    items.sort(key=lambda item: item.path in paths_with_quick_tests)
+    # The files in this directory run whole examples, tutorials and benchmarks.
+    top_directory = Path(__file__).parent
+    items.sort(key=lambda item: (item.path.parent != top_directory, item.path not in slow_paths))
 
 
 def pytest_collection_finish():

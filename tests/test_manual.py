@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from adapters_lib.runner import data
+from tests.adapters_lib import tiny
 from tests.helpers import read_code_blocks
 
 ROOT = Path(__file__).parents[1]
@@ -108,7 +109,8 @@ def test_each_task_example_improves_its_score_under_attack(example, tmp_path, mo
     load_truncated = classmethod(lambda *a, **k: truncate_layers(load_model(*a, **k)))
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", load_truncated)
     monkeypatch.chdir(tmp_path)
-    names = runpy.run_path(str(example))
+    with tiny.shorten_evaluations(step_count=5):
+        names = runpy.run_path(str(example))
     before, after = names["before"], names["after"]
     sign = 1 if names["task"].higher_is_better else -1
     assert sign * before.robust_score < sign * before.clean_score

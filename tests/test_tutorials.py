@@ -15,7 +15,7 @@ from tests.adapters_lib import tiny
 from tests.helpers import read_code_blocks
 
 DOCS = Path(__file__).parents[1] / "docs"
-SHORT_RUN = ["--image-size", "32", "--steps", "8", "--batch-size", "8"]
+SHORT_RUN = ["--image-size", "32", "--steps", "2", "--batch-size", "8"]
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import adapters_lib
+from adapters_lib.runner import data
 from tests.adapters_lib import tiny
 
 
@@ -17,6 +18,26 @@ def short_attacks(monkeypatch):
     for module in ("dac._attack_loop.runner", "dac.evaluation.stages"):
         monkeypatch.setattr(f"{module}.run_attack_loop", tiny.run_short_attack_loop)
     monkeypatch.setattr("dac.PGD.plan_steps", lambda *arguments: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_augmentation_choices():
+    """Most runs analyse the same images, which takes a third of a tiny run's time."""
+
+    def cache_by_fingerprint(is_safe):
+        results = {}
+
+        def is_safe_cached(split):
+            if (fingerprint := split.compute_fingerprint()) not in results:
+                results[fingerprint] = is_safe(split)
+            return results[fingerprint]
+
+        return is_safe_cached
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "is_flip_safe", "is_trivial_augment_safe":
+            patch.setattr(data, name, cache_by_fingerprint(getattr(data, name)))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -107,7 +107,7 @@ def test_export_replaces_the_original(unlabelled, tmp_path, save_model, embed, u
 
 
 @pytest.mark.parametrize("save_model", [save_dinov2, save_transformers_clip])
-def test_labelled_figures_use_the_originals_head(
+def test_labelled_metrics_use_the_originals_head(
     unlabelled, image_directory, tmp_path, capsys, save_model
 ):
     base = save_model(tmp_path / "base")
@@ -131,16 +131,16 @@ def test_labelled_figures_use_the_originals_head(
             transformers.AutoModel.from_pretrained(base).get_text_features(**tokens).pooler_output
         )
     result, labels = run.metrics["evaluation"], torch.arange(12) // 4
-    for figures, embeddings in (result, trained), (result["original"], original):
+    for metrics, embeddings in (result, trained), (result["original"], original):
         accuracy = ((embeddings @ functional.normalize(head).T).argmax(1) == labels).float().mean()
         recall = ((embeddings @ original.T).argmax(1) == torch.arange(12)).float().mean()
         expected = accuracy, recall, (embeddings * original).sum(1).mean()
         actual = (
-            figures["clean_accuracy"],
-            *map(figures["embedding"].get, ("clean_recall", "clean_similarity")),
+            metrics["clean_accuracy"],
+            *map(metrics["embedding"].get, ("clean_recall", "clean_similarity")),
         )
         assert actual == pytest.approx([value.item() for value in expected], abs=1e-4)
-        assert figures["embedding"]["robust_similarity"] < actual[2]
+        assert metrics["embedding"]["robust_similarity"] < actual[2]
     page = adapters_lib.report(run, tmp_path / "page.html").read_text()
     assert all(text in page for text in ("Embeddings: run", "<td>green", "retrieval recall"))
 

@@ -21,7 +21,7 @@ from tests.processes import run_python
 pytestmark = pytest.mark.usefixtures("short_evaluations")
 
 FORMATS = Path(__file__).with_name("formats")
-# Killed inside the fsync of this number, if it is not 0, with the file's last write incomplete.
+# Runs a command, and kills it in fsync call `kill_number` (0 for none), after a partial write.
 KILLED_COMMAND = """
 import itertools, os, signal, stat, sys
 

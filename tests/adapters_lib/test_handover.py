@@ -40,7 +40,7 @@ def select_attacks(run, *names):
     return [*names, "transfer"] if run.manifest.kind == "d3" else [*names]
 
 
-def test_predict_gives_one_answer_for_every_kind_of_image(any_run, image_directory):
+def test_predict_gives_the_same_result_for_every_image_type(any_run, image_directory):
     (run, load_options), path = any_run, image_directory / "test/red/0.png"
     (expected,) = adapters_lib.predict(run, path, device="cpu", **load_options)
     model, image = adapters_lib.load(run, **load_options), Image.open(path)

@@ -1,4 +1,4 @@
-"""A run's figures stay with its own model, and with the warnings of its training."""
+"""A run's metrics stay with its own model, and with the warnings of its training."""
 
 import json
 from unittest.mock import patch
@@ -76,7 +76,7 @@ def test_unfinished_run_resumes_from_other_initial_weights_but_not_layers(option
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_training_warning_outlasts_an_interruption_and_is_beside_each_figure(options, tmp_path):
+def test_training_warning_persists_after_an_interruption_and_is_in_each_report(options, tmp_path):
     options |= {"model": build_network, "eps": 0.9, "out": tmp_path / "run"}
     with tiny.interrupt_after_step(3):  # the step that warns
         adapters_lib.train_classifier(**options)

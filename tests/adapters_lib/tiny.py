@@ -7,6 +7,7 @@ import json
 import signal
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -79,7 +80,7 @@ def load_small_backbone(weights, stem):
 
 @contextmanager
 def register_small_resnet():
-    """Make D3 accept `SMALL_RESNET` as its weights. A pass costs a tenth of a ResNet-18's."""
+    """Make D3 accept `SMALL_RESNET` as its weights. Its passes are several times faster."""
     with (
         patch("adapters_lib.d3.training.load_backbone", load_small_backbone),
         patch("adapters_lib.d3.serialization.load_backbone", load_small_backbone),
@@ -124,37 +125,39 @@ def to_flags(options):
 
 
 class ShortPolicy:
-    """A stopping policy with at most two levels."""
+    """A stopping policy with at most `max_level` levels."""
 
-    def __init__(self, policy):
+    def __init__(self, policy, max_level):
         self.policy = policy
-        self.config = replace(policy.config, max_level=min(2, policy.config.max_level))
+        self.config = replace(policy.config, max_level=min(max_level, policy.config.max_level))
 
     def __getattr__(self, name):
         return getattr(self.policy, name)
 
 
-def run_short_attack_loop(attack, batch, policy):
-    return run_attack_loop(attack, batch, ShortPolicy(policy))
+def run_short_attack_loop(attack, batch, policy, max_level=2):
+    return run_attack_loop(attack, batch, ShortPolicy(policy, max_level))
 
 
 @contextmanager
-def shorten_evaluations():
-    """Limit the attacks of probes, calibration and evaluation to two steps, but not training's.
+def shorten_evaluations(step_count=2):
+    """Limit the attacks of probes, calibration and evaluation to `step_count` steps.
 
     They take most of a tiny run's time. Use it where their strength is not under test.
+    The attacks of training do not change.
     """
     call_pgd, construct_system_attack = dac.PGD.__call__, _SystemAttack.__init__
 
     def call_short_pgd(attack, *arguments, **options):  # a curriculum does not use __call__
-        attack.steps = min(attack.steps, 2)
+        attack.steps = min(attack.steps, step_count)
         return call_pgd(attack, *arguments, **options)
 
     def construct_short_attack(*arguments, **options):
-        construct_system_attack(*arguments, **options | {"steps": 2})
+        construct_system_attack(*arguments, **options | {"steps": step_count})
 
+    run_loop = partial(run_short_attack_loop, max_level=step_count)
     with (
-        patch("dac.evaluation.stages.run_attack_loop", run_short_attack_loop),
+        patch("dac.evaluation.stages.run_attack_loop", run_loop),
         patch.object(dac.PGD, "__call__", call_short_pgd),
         patch.object(_SystemAttack, "__init__", construct_short_attack),
     ):

@@ -10,7 +10,7 @@ import dac
 from adapters_lib.cli import main
 from adapters_lib.d3.calibration import split_calibration
 from adapters_lib.d3.config import D3Config
-from adapters_lib.runner import data
+from adapters_lib.runner import data, storage
 from tests.adapters_lib import tiny
 
 pytestmark = pytest.mark.slow
@@ -76,9 +76,9 @@ def test_generic_evaluation_refuses_routed_system(system):
 
 def test_tradeoff_curve_starts_at_fallback_adapter(d3_run):
     result, fallback = d3_run.metrics["evaluation"], d3_run.metrics["calibration"]["roles"][1]
-    curve, alone = result["detection"]["tradeoff"]["curve"], result["adapters"][fallback]
-    assert curve["clean_accuracy"][0] == alone["clean_accuracy"]
-    assert alone["robust_accuracy"] >= curve["safe"][0] > curve["safe"][-1] == 0
+    curve, fallback_metrics = result["detection"]["tradeoff"]["curve"], result["adapters"][fallback]
+    assert curve["clean_accuracy"][0] == fallback_metrics["clean_accuracy"]
+    assert fallback_metrics["robust_accuracy"] >= curve["safe"][0] > curve["safe"][-1] == 0
 
 
 @pytest.mark.parametrize("size", [1, 5, 40])
@@ -106,10 +106,13 @@ def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, small_d3_op
 
 
 @pytest.mark.usefixtures("short_evaluations")
-def test_worst_case_bounds_every_attack(d3_run, capsys):
+def test_worst_case_bounds_every_attack(d3_run, tmp_path, capsys):
+    directory = shutil.copytree(d3_run.folder, tmp_path / "run")
+    path, thresholds = directory / "detector.safetensors", torch.full([2], 1e30)  # never rejects
+    storage.save_tensors(path, storage.load_tensors(path) | {"thresholds": thresholds})
     names = ["transfer", "adaptive", "consensus", "cw"]
-    settings = ["--eps", "0.3", "--samples", "3", "--suite", "pgd20", "--precision", "fp32"]
-    main(["evaluate", str(d3_run.folder), *settings, "--attacks", *names, "--json"])
+    settings = ["--eps", "0.6", "--samples", "3", "--suite", "pgd20", "--precision", "fp32"]
+    main(["evaluate", str(directory), *settings, "--attacks", *names, "--json"])
     result = json.loads(capsys.readouterr().out)
     detection = result["detection"]
     assert list(detection["attacks"])[:4] == names

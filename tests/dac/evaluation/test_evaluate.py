@@ -35,11 +35,18 @@ def count_robust_exactly(*arguments):
     return int(helpers.find_robust_exactly(*arguments).sum())
 
 
-@pytest.mark.parametrize("classes", [2, 3, 5, 10, 40])
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.008), ("l2", 0.04)])
 @pytest.mark.parametrize(
-    ("scale", "shift"),
-    [(1, 0), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(1e4, 0), (1e-4, 0), (1, -50)])],
+    ("classes", "scale", "shift"),
+    [
+        *((classes, 1, 0) for classes in (2, 3, 5, 10, 40)),
+        # The extremes: a single wrong class, and enough of them for class screening.
+        *(
+            pytest.param(classes, *distortion, marks=pytest.mark.slow)
+            for classes in (2, 40)
+            for distortion in [(1e4, 0), (1e-4, 0), (1, -50)]
+        ),
+    ],
 )
 def test_default_suite_equals_the_closed_form(classes, norm, eps, scale, shift):
     model, x, y = make_mislabelled_task(classes)

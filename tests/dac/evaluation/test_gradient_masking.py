@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import dac
+from tests.adapters_lib.tiny import shorten_evaluations
 from tests.helpers import Wrapped
 
 pytestmark = pytest.mark.slow
@@ -43,7 +44,8 @@ def test_logit_scale_does_not_change_robust_accuracy(digits):
 )
 def test_masked_model_gets_a_warning(digits, suite, mask, message):
     model, x, y = digits
-    result = dac.evaluate(Wrapped(model, **mask), x[:40], y[:40], eps=EPS, suite=suite)
+    with shorten_evaluations(step_count=20):  # the length of PGD-20 and of the checks' attacks
+        result = dac.evaluate(Wrapped(model, **mask), x[:40], y[:40], eps=EPS, suite=suite)
     assert any(message in warning for warning in result.warnings)
     assert message in str(result)
 
@@ -59,7 +61,8 @@ def test_autoattack_warns_too(digits, before):
 
 def test_black_box_success_is_reported(digits):
     model, x, y = digits
-    result = dac.evaluate(Wrapped(model, reverse_gradient), x, y, eps=0.2)
+    with shorten_evaluations(step_count=100):  # the length of the first random search
+        result = dac.evaluate(Wrapped(model, reverse_gradient), x, y, eps=0.2)
     assert any("black-box attack (random search)" in warning for warning in result.warnings)
 
 
