@@ -2,10 +2,15 @@
 
 import pytest
 
-from tests.adapters_lib.conftest import clip_options, d3_options, image_directory, session_directory
+from tests.adapters_lib.conftest import (  # noqa: F401 (fixtures)
+    clip_options,
+    d3_options,
+    image_directory,
+    session_directory,
+    short_evaluations,
+    small_d3_options,
+)
 from tests.fake_accelerator import install_accelerator
-
-__all__ = ["clip_options", "d3_options", "image_directory", "session_directory"]  # fixtures
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,33 +1,43 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 import adapters_lib
-from dac._attack_loop.loop import run_attack_loop
+from adapters_lib.runner import data
 from tests.adapters_lib import tiny
 
 
-class ShortPolicy:
-    """A stopping policy with at most two levels."""
-
-    def __init__(self, policy):
-        self.policy = policy
-        self.config = replace(policy.config, max_level=min(2, policy.config.max_level))
-
-    def __getattr__(self, name):
-        return getattr(self.policy, name)
+@pytest.fixture
+def short_evaluations():
+    with tiny.shorten_evaluations():
+        yield
 
 
 @pytest.fixture
 def short_attacks(monkeypatch):
     """Truncate every attack, since calibration and evaluation dominate a short run."""
     for module in ("dac._attack_loop.runner", "dac.evaluation.stages"):
-        monkeypatch.setattr(
-            f"{module}.run_attack_loop",
-            lambda attack, batch, policy: run_attack_loop(attack, batch, ShortPolicy(policy)),
-        )
+        monkeypatch.setattr(f"{module}.run_attack_loop", tiny.run_short_attack_loop)
     monkeypatch.setattr("dac.PGD.plan_steps", lambda *arguments: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_augmentation_choices():
+    """Most runs analyse the same images, which takes a third of a tiny run's time."""
+
+    def cache_by_fingerprint(is_safe):
+        results = {}
+
+        def is_safe_cached(split):
+            if (fingerprint := split.compute_fingerprint()) not in results:
+                results[fingerprint] = is_safe(split)
+            return results[fingerprint]
+
+        return is_safe_cached
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "is_flip_safe", "is_trivial_augment_safe":
+            patch.setattr(data, name, cache_by_fingerprint(getattr(data, name)))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +70,13 @@ def d3_options(session_directory, image_directory):
 
 
 @pytest.fixture(scope="session")
+def small_d3_options(d3_options):
+    """`d3_options` on a small backbone. Another process needs `tiny.register_small_resnet`."""
+    with tiny.register_small_resnet():
+        yield d3_options | {"weights": tiny.SMALL_RESNET}
+
+
+@pytest.fixture(scope="session")
 def classifier_options(image_directory):
     model = "adapters_lib.classifier.networks:build_small_cnn"
     return {"data": image_directory, "model": model, "preset": "cpu", "precision": "fp32"} | {
@@ -74,9 +91,9 @@ def clip_run(session_directory, clip_options):
 
 
 @pytest.fixture(scope="session")
-def d3_run(session_directory, d3_options):
+def d3_run(session_directory, small_d3_options):
     """Shared by all tests, which must not modify it."""
-    return adapters_lib.train_d3(**d3_options, out=session_directory / "d3-run")
+    return adapters_lib.train_d3(**small_d3_options, out=session_directory / "d3-run")
 
 
 @pytest.fixture(scope="session")
@@ -111,8 +128,8 @@ def cpu_clip_run(request, session_directory, clip_options):
 
 
 @pytest.fixture(scope="session")
-def cpu_d3_run(request, session_directory, d3_options):
+def cpu_d3_run(request, session_directory, small_d3_options):
     """As `cpu_clip_run`."""
     if not torch.accelerator.is_available():
         return request.getfixturevalue("d3_run")
-    return adapters_lib.train_d3(**d3_options, device="cpu", out=session_directory / "cpu-d3")
+    return adapters_lib.train_d3(**small_d3_options, device="cpu", out=session_directory / "cpu-d3")

@@ -6,6 +6,8 @@ The weights use no RNG, so that the saved runs in `formats/` match them on any v
 import json
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -15,13 +17,19 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 
 import adapters_lib
+import dac
 from adapters_lib.clip_lora.config import ClipConfig
+from adapters_lib.d3.evaluation.attacks import _SystemAttack
+from adapters_lib.d3.model import backbone
 from adapters_lib.runner.training import TrainingMonitor
+from dac._attack_loop.loop import run_attack_loop
 
 COLOURS = {"blue": (40, 60, 200), "green": (50, 180, 60), "red": (210, 50, 40)}
+SMALL_RESNET = "small-resnet"
 CLIP = {
     "embed_dim": 16,
     "quick_gelu": True,
@@ -60,6 +68,26 @@ def save_resnet(path):
     return path
 
 
+def load_small_backbone(weights, stem):
+    """`load_backbone`, with a ResNet of three narrow blocks for the name `SMALL_RESNET`."""
+    if weights != SMALL_RESNET:
+        return backbone.load_backbone(weights, stem)
+    with torch.random.fork_rng(devices=[]):
+        resnet = ResNet(BasicBlock, (1, 1, 0, 1), channels=(64, 64, 64, 512), block_reduce_first=4)
+        resnet.load_state_dict(build_deterministic_state(resnet))
+        return backbone.Backbone(resnet, stem)
+
+
+@contextmanager
+def register_small_resnet():
+    """Make D3 accept `SMALL_RESNET` as its weights. Its passes are several times faster."""
+    with (
+        patch("adapters_lib.d3.training.load_backbone", load_small_backbone),
+        patch("adapters_lib.d3.serialization.load_backbone", load_small_backbone),
+    ):
+        yield
+
+
 def build_cnn(class_count):
     """The network of `formats/classifier-2/`, so its layers must not change."""
     features = nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.SiLU(), nn.Flatten()
@@ -78,6 +106,11 @@ def save_images(root, counts, colours=COLOURS):
     return root
 
 
+def get_options(request, kind):
+    """Return the options of the recipe `kind` with its smallest model."""
+    return request.getfixturevalue("small_d3_options" if kind == "d3" else f"{kind}_options")
+
+
 def train_clip(**options):
     """Train with those of the shared `options` that apply to the chosen method."""
     return adapters_lib.train_clip(**ClipConfig.drop_inactive(options))
@@ -89,6 +122,46 @@ def to_flags(options):
         values = value if isinstance(value, tuple) else [value]
         arguments += [f"--{key.replace('_', '-')}", *map(str, values)]
     return arguments
+
+
+class ShortPolicy:
+    """A stopping policy with at most `max_level` levels."""
+
+    def __init__(self, policy, max_level):
+        self.policy = policy
+        self.config = replace(policy.config, max_level=min(max_level, policy.config.max_level))
+
+    def __getattr__(self, name):
+        return getattr(self.policy, name)
+
+
+def run_short_attack_loop(attack, batch, policy, max_level=2):
+    return run_attack_loop(attack, batch, ShortPolicy(policy, max_level))
+
+
+@contextmanager
+def shorten_evaluations(step_count=2):
+    """Limit the attacks of probes, calibration and evaluation to `step_count` steps.
+
+    They take most of a tiny run's time. Use it where their strength is not under test.
+    The attacks of training do not change.
+    """
+    call_pgd, construct_system_attack = dac.PGD.__call__, _SystemAttack.__init__
+
+    def call_short_pgd(attack, *arguments, **options):  # a curriculum does not use __call__
+        attack.steps = min(attack.steps, step_count)
+        return call_pgd(attack, *arguments, **options)
+
+    def construct_short_attack(*arguments, **options):
+        construct_system_attack(*arguments, **options | {"steps": step_count})
+
+    run_loop = partial(run_short_attack_loop, max_level=step_count)
+    with (
+        patch("dac.evaluation.stages.run_attack_loop", run_loop),
+        patch.object(dac.PGD, "__call__", call_short_pgd),
+        patch.object(_SystemAttack, "__init__", construct_short_attack),
+    ):
+        yield
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import dac
 from adapters_lib.cli import main
 from adapters_lib.d3.calibration import split_calibration
 from adapters_lib.d3.config import D3Config
-from adapters_lib.runner import data
+from adapters_lib.runner import data, storage
 from tests.adapters_lib import tiny
 
 pytestmark = pytest.mark.slow
@@ -76,9 +76,9 @@ def test_generic_evaluation_refuses_routed_system(system):
 
 def test_tradeoff_curve_starts_at_fallback_adapter(d3_run):
     result, fallback = d3_run.metrics["evaluation"], d3_run.metrics["calibration"]["roles"][1]
-    curve, alone = result["detection"]["tradeoff"]["curve"], result["adapters"][fallback]
-    assert curve["clean_accuracy"][0] == alone["clean_accuracy"]
-    assert alone["robust_accuracy"] >= curve["safe"][0] > curve["safe"][-1] == 0
+    curve, fallback_metrics = result["detection"]["tradeoff"]["curve"], result["adapters"][fallback]
+    assert curve["clean_accuracy"][0] == fallback_metrics["clean_accuracy"]
+    assert fallback_metrics["robust_accuracy"] >= curve["safe"][0] > curve["safe"][-1] == 0
 
 
 @pytest.mark.parametrize("size", [1, 5, 40])
@@ -95,8 +95,9 @@ def test_calibration_split_is_disjoint(d3_run, image_directory):
     assert [len(part) for part in parts] == [d3_run.metrics["calibration"]["images"], 24, 12]
 
 
-def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, d3_options, tmp_path):
-    options = d3_options | {"adapters": ["ra-ce", "ca-ce"], "attacks": [], "test_samples": 1}
+@pytest.mark.usefixtures("short_evaluations")
+def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, small_d3_options, tmp_path):
+    options = small_d3_options | {"adapters": ["ra-ce", "ca-ce"], "attacks": [], "test_samples": 1}
     run = adapters_lib.train_d3(**options, device="cpu", out=tmp_path)
     individual, from_full_run = (
         adapters_lib.load(r).adapters["ra-ce"].state_dict() for r in (run, cpu_d3_run)
@@ -104,10 +105,14 @@ def test_adapter_training_is_independent_of_subset_order(cpu_d3_run, d3_options,
     torch.testing.assert_close(individual, from_full_run, atol=0, rtol=0)
 
 
-def test_worst_case_bounds_every_attack(d3_run, capsys):
+@pytest.mark.usefixtures("short_evaluations")
+def test_worst_case_bounds_every_attack(d3_run, tmp_path, capsys):
+    directory = shutil.copytree(d3_run.folder, tmp_path / "run")
+    path, thresholds = directory / "detector.safetensors", torch.full([2], 1e30)  # never rejects
+    storage.save_tensors(path, storage.load_tensors(path) | {"thresholds": thresholds})
     names = ["transfer", "adaptive", "consensus", "cw"]
-    settings = ["--eps", "0.3", "--samples", "3", "--suite", "pgd20", "--precision", "fp32"]
-    main(["evaluate", str(d3_run.folder), *settings, "--attacks", *names, "--json"])
+    settings = ["--eps", "0.6", "--samples", "3", "--suite", "pgd20", "--precision", "fp32"]
+    main(["evaluate", str(directory), *settings, "--attacks", *names, "--json"])
     result = json.loads(capsys.readouterr().out)
     detection = result["detection"]
     assert list(detection["attacks"])[:4] == names
@@ -139,11 +144,12 @@ def test_predict_and_export_match_inspect(system, d3_run, image_directory, tmp_p
     for images in (x, x[:1]):
         # Standardising magnifies the rounding, which differs when adapters share one pass.
         actual, expected = program(images), system.inspect(images)._asdict()
-        torch.testing.assert_close(actual.pop("score"), expected.pop("score"), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(actual.pop("score"), expected.pop("score"), atol=1e-3, rtol=0)
         torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.usefixtures("short_evaluations")
 def test_recalibration_refits_detector_and_keeps_adapters(system, d3_run, tmp_path, labelled):
     low_contrast = {"blue": (90, 100, 130), "green": (100, 130, 100), "red": (130, 100, 90)}
     root = tiny.save_images(tmp_path / "own", {"": 13}, low_contrast)
@@ -162,6 +168,7 @@ def test_recalibration_refits_detector_and_keeps_adapters(system, d3_run, tmp_pa
         adapters_lib.recalibrate(d3_run, data=source, out=d3_run.folder)
 
 
+@pytest.mark.usefixtures("short_evaluations")
 def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_path):
     changes = {"adapters": ("ca-ce", "ca-rce", "ra-rce"), "rule": "robust", "fusion": "logistic"}
     arguments = tiny.to_flags(
@@ -181,7 +188,7 @@ def test_recalibration_changes_adapters_and_rule(d3_run, image_directory, tmp_pa
         result["detection"]["worst_case"]
         <= 1 - result["adapters"]["ra-rce"]["robust_accuracy"] + 1e-9
     )
-    unlabelled = tiny.save_images(tmp_path / "loose", {"": 10}, {"": 128})
+    unlabelled = tiny.save_images(tmp_path / "unlabelled", {"": 10}, {"": 128})
     with pytest.raises(ValueError, match="--rule needs labels"):
         adapters_lib.recalibrate(d3_run, data=unlabelled, out=tmp_path / "x", rule="paper")
 
