@@ -406,6 +406,7 @@ def train_encoder(
     patch_tokens: bool = ...,
     method: Literal['dac', 'pgd'] = ...,
     attack_steps: int = ...,
+    overshoot: float = ...,
     steps: int = ...,
     batch_size: int = ...,
     lr: float = ...,
@@ -452,7 +453,9 @@ def train_encoder(
         rank: The rank of each adapter.
         patch_tokens: Also hold the last layer's tokens, which vision-language models read.
         method: The curriculum, or FARE's attack at full strength on every step.
-        attack_steps: The number of attack steps at full strength.
+        attack_steps: The number of attack steps at full strength. For --method pgd, 10 unless
+            given.
+        overshoot: Train at this multiple of eps, which makes up for the shorter attack.
         steps: Optimiser steps.
         batch_size: Images per step, over all processes.
         lr: AdamW's peak learning rate, on a cosine schedule. With --lora, 0.001 unless given.
@@ -495,6 +498,7 @@ def train_encoder(
     patch_tokens: bool | Sequence[Any] = ...,
     method: Literal['dac', 'pgd'] | Sequence[Any] = ...,
     attack_steps: int | Sequence[Any] = ...,
+    overshoot: float | Sequence[Any] = ...,
     steps: int | Sequence[Any] = ...,
     batch_size: int | Sequence[Any] = ...,
     lr: float | Sequence[Any] = ...,

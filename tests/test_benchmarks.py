@@ -18,16 +18,16 @@ from benchmarks import suite
 from benchmarks.baselines import peers, published, scripts
 from benchmarks.comparisons import evaluation, scaling, speed, training
 from benchmarks.comparisons.accelerator import AcceleratorSpeed
-from benchmarks.comparisons.recipe import RecipeComparison
 from benchmarks.comparisons.encoder import EncoderComparison
+from benchmarks.comparisons.recipe import RecipeComparison
 from benchmarks.comparisons.steps import StepSpeed
 from benchmarks.gpu import GpuSuite
 from benchmarks.harness import measurement, models, results
-from tests.processes import run_python
 from benchmarks.harness.benchmark import Table
 from tests.adapters_lib import tiny
 from tests.adapters_lib.conftest import encoder_options, image_directory, session_directory
 from tests.helpers import distance, record_batch_sizes
+from tests.processes import run_python
 
 __all__ = ["encoder_options", "image_directory", "session_directory"]  # fixtures
 

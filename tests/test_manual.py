@@ -68,9 +68,9 @@ def test_links_resolve(page):
 @pytest.mark.parametrize(
     ("name", "path"),
     {
-        "api": "docs/api.md",
-        "options": "docs/options.md",
-        "write_stub": "adapters_lib/__init__.pyi",
+        "format_api": "docs/api.md",
+        "format_options": "docs/options.md",
+        "format_stub": "adapters_lib/__init__.pyi",
     }.items(),
 )
 def test_the_reference_is_current(name, path):

@@ -50,18 +50,23 @@ class TradesPGD(dac.PGD):
         return _TRADES_START_STD * batch.random.normal(batch.x0)
 
 
-def build_n_fgsm(model: nn.Module, eps: float, **options: Any) -> training.Attack:
+class NFGSM(dac.Curriculum):
     """FGSM from noise of twice its eps, with no projection (de Jorge et al. 2022)."""
-    fgsm = dac.PGD(model, eps, steps=1, alpha=eps, random_start=False, **options)
-    return lambda x, y: fgsm((x + torch.empty_like(x).uniform_(-2 * eps, 2 * eps)).clamp_(0, 1), y)
+
+    def __init__(self, model: nn.Module, eps: float, replay: bool) -> None:
+        fgsm = dac.PGD(model, eps, steps=1, alpha=eps, random_start=False, replay=replay)
+        super().__init__(fgsm, schedule=dac.schedules.constant(0))
+
+    def __call__(self, x: Any, y: Any, *, mask: Any = None) -> Any:
+        radius = 2 * self.attack.eps
+        return super().__call__((x + torch.empty_like(x).uniform_(-radius, radius)).clamp_(0, 1), y)
 
 
 def build_method(model: nn.Module, config: ClassifierConfig) -> ClassifierMethod:
     names = {"method", "eps", "norm", "steps", "attack", "attack_steps", "replay"}
     options: Any = config.model_dump(include=names) | {"task": dac.tasks.Classification()}
     if config.method == "n-fgsm":
-        attack = build_n_fgsm(model, options["eps"], replay=config.replay)
-        return ClassifierMethod(model, attack, config=config)
+        return ClassifierMethod(model, NFGSM(model, options["eps"], config.replay), config=config)
     if (config.objective, config.method) == ("trades", "pgd"):
         options["pgd_class"] = TradesPGD
     return ClassifierMethod(model, training.build_curriculum(model, **options), config=config)

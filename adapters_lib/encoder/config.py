@@ -16,6 +16,7 @@ from adapters_lib.runner.options import (
     Requirement,
     Source,
     Suite,
+    require_choice,
 )
 
 _LORA_LR = 1e-3
@@ -47,8 +48,10 @@ class EncoderConfig(BudgetOptions, ModelInputOptions, RecipeOptions):
     """The curriculum, or FARE's attack at full strength on every step."""
     eps: Radii = 2 / 255
     """The budget in each norm, for pixels from 0 to 1."""
-    attack_steps: AttackSteps = 10
-    """The number of attack steps at full strength."""
+    attack_steps: AttackSteps = 3
+    """The number of attack steps at full strength. For --method pgd, 10 unless given."""
+    overshoot: Annotated[float, Field(ge=1, le=4), require_choice("method", "dac")] = 1.15
+    """Train at this multiple of eps, which makes up for the shorter attack."""
 
     steps: PositiveInt = 300
     """Optimiser steps."""
@@ -71,4 +74,4 @@ class EncoderConfig(BudgetOptions, ModelInputOptions, RecipeOptions):
     """The maximum number of held-out images in the final evaluation."""
 
     def get_dependent_defaults(self) -> dict[str, Any]:
-        return {"lr": _LORA_LR} if self.lora else {}
+        return super().get_dependent_defaults() | ({"lr": _LORA_LR} if self.lora else {})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from adapters_lib import models
@@ -65,6 +66,8 @@ def train_encoder(options: EncoderConfig) -> storage.Run:
     comparison.to(context.device)
     task = FareTask(with_tokens=config.patch_tokens)
     settings = config.model_dump(include={"method", "eps", "norm", "steps", "attack_steps"})
+    if config.method == "dac":
+        settings["eps"] = np.multiply(settings["eps"], config.overshoot).tolist()
     method = FareMethod(
         encoder,
         training.build_curriculum(encoder, task=task, replay=config.replay, **settings),

@@ -14,6 +14,17 @@ from dac.schedules import Schedule
 STEPS = 10
 
 
+def build_n_fgsm(model: nn.Module, eps: float) -> Attack:
+    """Noise of 2 eps and one step of eps, with no projection (de Jorge et al. 2022)."""
+
+    def attack(x0: Tensor, y: Tensor) -> Tensor:
+        with _use_eval_mode(model):
+            x = _add_uniform_noise(x0, 2 * eps)
+            return (x + eps * _compute_gradient(model, x, y).sign()).clamp(0, 1)
+
+    return attack
+
+
 def build_l2_n_fgsm(model: nn.Module, eps: float) -> Attack:
     """N-FGSM in L2: noise of a uniform length up to 2 eps, and one normalised step of eps."""
 

@@ -19,7 +19,7 @@ from adapters_lib.models import wrapping
 from adapters_lib.models.preprocessing import InputFormat
 from adapters_lib.runner import data, training
 from adapters_lib.runner.options import RecipeOptions
-from benchmarks.baselines import peers
+from benchmarks.baselines import peers, published
 from benchmarks.harness import models
 from benchmarks.harness.benchmark import Benchmark, Table
 from benchmarks.harness.measurement import time_call
@@ -55,7 +55,7 @@ class StepSpeed(Benchmark):
                 cells = (f"{1000 * seconds:.1f}" for seconds in times)
                 rows.append([f"dac, {recipe}", str(count), *cells, f"{difference:.2g}"])
         for name, label, build_attack in (
-            ("Plain loop, N-FGSM", "1", methods.build_n_fgsm),
+            ("Plain loop, N-FGSM", "1", published.build_n_fgsm),
             ("Plain loop, torchattacks' PGD", "10", peers.build_torchattacks_pgd),
         ):
             rows.append([name, label, f"{1000 * self._time_plain_step(build_attack):.1f}", "", ""])

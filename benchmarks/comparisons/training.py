@@ -9,7 +9,6 @@ import torchattacks
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.classifier.methods import build_n_fgsm
 from adapters_lib.runner.training import Attack
 from benchmarks.baselines import peers, published
 from benchmarks.harness.training import AttackFactory, Trainer, TrainingBenchmark
@@ -58,7 +57,7 @@ class AttackComparison(TrainingBenchmark):
             "art": ("ART PGD-10", art),
             "foolbox": ("foolbox PGD-10", trainer(partial(peers.build_foolbox_pgd, eps=eps))),
             "fgsm": ("torchattacks FGSM", trainer(partial(torchattacks.FGSM, eps=eps))),
-            "n-fgsm": ("N-FGSM", trainer(partial(build_n_fgsm, eps=eps))),
+            "n-fgsm": ("N-FGSM", trainer(partial(published.build_n_fgsm, eps=eps))),
             "pgd-2": ("torchattacks PGD-2", trainer(lambda m: torchattacks.PGD(m, eps, eps, 2))),
             "wrapped": ("dac around torchattacks", wrapped),
         }

@@ -10,7 +10,6 @@ import torchattacks
 from torch import Tensor, nn
 
 import dac
-from adapters_lib.classifier import methods
 from benchmarks.baselines import published
 from benchmarks.defaults.models import LogitsAdapter
 from benchmarks.defaults.tasks import Task
@@ -34,7 +33,7 @@ def build_pgd_10(model: nn.Module, task: Task, eps: float) -> Any:
 
 
 def build_n_fgsm(model: nn.Module, task: Task, eps: float) -> Attack:
-    build = methods.build_n_fgsm if task.norm == "linf" else published.build_l2_n_fgsm
+    build = published.build_n_fgsm if task.norm == "linf" else published.build_l2_n_fgsm
     return build(model, eps)
 
 

@@ -53,7 +53,8 @@ def test_union_run_resumes_and_is_evaluated_over_its_union(classifier_options, t
     ("kind", "budget"), [("clip", UNION), ("encoder", UNION), ("d3", {"norm": "l2", "eps": 1.5})]
 )
 def test_recipe_trains_and_evaluates_in_its_norm(request, tmp_path, kind, budget):
-    options = request.getfixturevalue(f"{kind}_options") | budget | {"steps": 1, "test_samples": 2}
+    name = "small_d3" if kind == "d3" else kind
+    options = request.getfixturevalue(f"{name}_options") | budget | {"steps": 1, "test_samples": 2}
     options |= {"adapters": ("ca-ce", "ra-ce"), "attacks": ()} if kind == "d3" else {}
     run = getattr(adapters_lib, f"train_{kind}")(**options, out=tmp_path)
     threat = run.metrics["evaluation"]["threat"]
