@@ -44,8 +44,8 @@ class ClipTrainingComparison(Benchmark):
         recipes = [self._run_recipe(options, steps) for steps in (self.steps, *self.shorter)]
         best = max(scripts, key=lambda record: record["robust"])
         caption = (
-            f"{self.steps} steps of {config.batch_size}; 1 seed; {format_threat(dict(config))}; the "
-            f"{config.suite} suite on {best['samples']} images; {self.context}."
+            f"{self.steps} steps of {config.batch_size}; 1 seed; {format_threat(dict(config))}; "
+            f"the {config.suite} suite on {best['samples']} images; {self.context}."
         )
         return build_training_table(scripts + recipes, best["method"], caption)
 
