@@ -43,7 +43,7 @@ COMMANDS: frozendict[str, Command[Any]] = frozendict(
 _TRAINING_EXAMPLE = "--data photos --out runs/mine"
 _EXAMPLES = frozendict(
     {
-        "demo": "--steps 200",
+        "demo": "--steps 400",
         "train": f"--model resnet18.tv_in1k {_TRAINING_EXAMPLE}",
         "encoder train": f"--model facebook/dinov2-small {_TRAINING_EXAMPLE}",
         "d3 recalibrate": "runs/mine --data new-photos --out runs/new",

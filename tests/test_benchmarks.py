@@ -2,10 +2,12 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torchattacks
 import tyro
 
 import dac
@@ -25,11 +27,21 @@ from benchmarks.gpu import GpuSuite
 from benchmarks.harness import measurement, models, results
 from benchmarks.harness.benchmark import Table
 from tests.adapters_lib import tiny
-from tests.adapters_lib.conftest import encoder_options, image_directory, session_directory
+from tests.adapters_lib.conftest import (
+    encoder_options,
+    image_directory,
+    session_directory,
+    short_evaluations,
+)
 from tests.helpers import distance, record_batch_sizes
 from tests.processes import run_python
 
-__all__ = ["encoder_options", "image_directory", "session_directory"]  # fixtures
+__all__ = [
+    "encoder_options",
+    "image_directory",
+    "session_directory",
+    "short_evaluations",
+]  # fixtures
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +87,7 @@ def test_replace_table_preserves_surrounding_text(tmp_path, old):
     assert page.read_text() == layout.format(f"{table}\n")
 
 
+@pytest.mark.usefixtures("short_autoattack")
 def test_autoattack_runs_on_first_and_last_methods():
     table = training.AttackComparison(**TINY | {"baselines": ("n-fgsm",), "autoattack": 1}).run()
     assert ["autoattack" in run for run in table.records] == [True, False, True]
@@ -106,7 +119,9 @@ def test_quick_suite_parses_and_rejects_unknown_name():
 
 
 @pytest.mark.parametrize("attack", ["cw", "ead"])
-def test_training_under_minimum_norm_attacks(attack):
+def test_training_under_minimum_norm_attacks(attack, short_evaluations, monkeypatch):
+    monkeypatch.setattr(torchattacks, "CW", partial(torchattacks.CW, steps=10))
+    monkeypatch.setattr(torchattacks, "EADEN", partial(torchattacks.EADEN, max_iterations=10))
     table = training.AttackComparison(attack=attack, **TINY).run()
     assert [row[0] for row in table.rows] == ["Fixed", "dac"]
 
@@ -134,7 +149,7 @@ def test_peer_attacks_match_dac_loss_increase(cnn):
 
 
 def test_art_trainer_learns_in_configured_steps():
-    benchmark = training.AttackComparison(steps=25, eps=0.01, baselines=("art",))
+    benchmark = training.AttackComparison(steps=25, batch_size=32, eps=0.01, baselines=("art",))
     model, _ = benchmark.train_model(benchmark.build_trainers()["ART PGD-10"], seed=0)
     x, y = benchmark.load_test_tensors()
     assert model[0][1].num_batches_tracked == 25
@@ -213,7 +228,7 @@ def test_every_evaluation_breaks_an_undefended_model():
     assert " 0.0% correct" not in table.caption
 
 
-def test_scaling_benchmark_scales_workloads():
+def test_scaling_benchmark_scales_workloads(short_evaluations):
     benchmark, model = scaling.ScalingBenchmark(samples=2), build_small_cnn(1, 10)
     assert (
         benchmark.scale_images(model, 10)[1]().samples

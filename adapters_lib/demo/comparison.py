@@ -33,6 +33,7 @@ def run_demo(config: DemoConfig, as_json: bool = False) -> None:
     options = config.model_dump(include={"data", "steps", "seed"}) | {
         "model": f"{networks.__name__}:{network.__name__}",
         **{"eps": threat.eps, "image_size": min(height, width), "test_samples": "all"},
+        "batch_size": 64,
     }
     results = {}
     with TemporaryDirectory() as temporary_directory:

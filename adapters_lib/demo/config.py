@@ -19,7 +19,7 @@ class DemoConfig(Options):
     """A directory that keeps the three runs, for `dac report`. By default they are deleted."""
     eps: Eps | None = None
     """The L-infinity budget: 0.1 for the digits and 8/255 for a file, unless given."""
-    steps: PositiveInt = 400
+    steps: PositiveInt = 200
     """Optimiser steps for each of the three runs."""
     seed: Seed = 0
     """Seeds the initial weights, the batch order and the attacks' random starts."""

@@ -40,7 +40,8 @@ def write_verdict(run: Run) -> list[str]:
         lines.append("The model was new, so there is no starting accuracy to compare with.")
     lines += _describe_classes(result, baseline, result.get("labels", run.manifest.class_names))
     is_poor = signs.get("clean", 0) < 0 or signs.get("robust", 1) <= 0
-    if history and run.manifest.config.get("method") != "clean":
+    # The remedies name options that only a recipe with --method has.
+    if history and run.manifest.config.get("method", "clean") != "clean":
         is_poor |= result["robust_accuracy"] < result["clean_accuracy"] / 4
         lines += _suggest_remedy(run.manifest.config, history, result, is_poor)
     return lines

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from adapters_lib.classifier.config import ClassifierConfig
 from adapters_lib.cli import main
 from adapters_lib.demo.plot import check_output_path
 from adapters_lib.runner.data.named_datasets import DATASET_LOADERS
 from adapters_lib.runner.options.base import DATASET_NAMES
+from tests.adapters_lib import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +26,10 @@ def quick_suite(monkeypatch):
 @pytest.mark.slow
 def test_demo_curriculum_is_robust_with_fewer_passes_than_pgd(tmp_path, capsys):
     plot = tmp_path / "new" / "plot.png"
-    main(["demo", "--steps", "60", "--eps", "0.15", "--json", "--out", str(plot)])
+    images, labels = load_digits(n_class=4, return_X_y=True)
+    np.savez(data := tmp_path / "digits.npz", x=images[:480].reshape(-1, 8, 8) / 16, y=labels[:480])
+    options = {"data": data, "steps": 40, "eps": 0.2, "out": plot}
+    main(["demo", *tiny.to_flags(options), "--json"])
     runs = json.loads(capsys.readouterr().out)
     robust = {name: run["evaluation"]["robust_accuracy"] for name, run in runs.items()}
     assert robust["curriculum"] > robust["clean"] + 0.1

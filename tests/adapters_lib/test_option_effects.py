@@ -36,7 +36,8 @@ def list_choices(annotation):
 def list_contexts(config_class):
     """Return no change, and each single change to an option that has fixed choices."""
     fields = config_class.model_fields.items()
-    return [{}, *({name: c} for name, field in fields for c in list_choices(field.annotation))]
+    changes = [{name: c} for name, field in fields for c in list_choices(field.annotation)]
+    return [{}, *({"eps": 0.5} | change if "norm" in change else change for change in changes)]
 
 
 def train(kind, options):

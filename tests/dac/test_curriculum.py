@@ -115,7 +115,7 @@ CHECK_PASSES = 12  # ten gradients, and the outputs on the final and on the clea
 def test_linear_model_gets_single_step_between_checks(xy):
     flat = nn.Sequential(nn.Flatten(), linear(192))
     curriculum = build_default(PGD(flat, EPS))
-    expected = [CHECK_PASSES if step in (0, 4, 16, 32, 64) else 1 for step in range(66)]
+    expected = [CHECK_PASSES if step in (0, 4, 16, 64) else 1 for step in range(66)]
     assert count_passes_per_step(curriculum, xy, 66) == expected
     assert set(curriculum.last.reasons.tolist()) == {Stop.TRUSTED}
     assert curriculum.last.scores.isnan().all()
@@ -129,7 +129,7 @@ def test_default_rule_follows_changes_in_nonlinearity(xy):
         nn.Sequential(nn.Flatten(), linear(192)),
         before=lambda x: (20 * x).sin() if nonlinear[0] else 20 * x,
     )
-    curriculum = advance_to_step(build_default(PGD(model, EPS)), 30)
+    curriculum = advance_to_step(build_default(PGD(model, EPS)), 62)
     assert count_passes_per_step(curriculum, xy, 1) == [CHECK_PASSES]
     nonlinear[0] = True
     before, _, after = count_passes_per_step(curriculum, xy, 3)

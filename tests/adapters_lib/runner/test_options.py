@@ -69,7 +69,7 @@ def test_invalid_config_file_names_the_error(tmp_path, content, message):
         ("clip train --stpes 3", "--steps"),
         ("evalute run", "'evaluate'"),
         ("d3 train", "--data"),
-        ("train --data d --out o --model m --attack-steps 99999", "dac: attack_steps = 99999"),
+        ("train --data d --out o --model m --attack-steps 99999", "dac: attack_steps = '99999'"),
     ],
 )
 def test_invalid_command_line_names_the_error(arguments, message, capsys):

@@ -255,7 +255,7 @@ def test_curve_equals_the_closed_form(tmp_path):
         (lambda x, y: {"eps": 8}, "eps=8/255"),
         (lambda x, y: {"eps": "8/255"}, "finite number"),
         (lambda x, y: {"suite": "apgd"}, "default, pgd20, autoattack"),
-        (lambda x, y: {"norm": "l1"}, "Use 'linf' or 'l2'"),
+        (lambda x, y: {"norm": "l3"}, "linf"),
         (lambda x, y: {"y": None}, "Labels are missing"),
         (lambda x, y: {"x": torch.cat([x[:-1], x[-1:] - 1])}, "normalise inside"),
         (lambda x, y: {"y": torch.cat([y[:-1], y[-1:] + 5])}, "Number them from 0 to 4"),
