@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests' models are too small to use a second thread, so run processes instead.
-# uv installs no bytecode, so without a cache every new process would compile torch again.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+# uv installs no bytecode, so without a cache every new process would compile torch again.
+export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo bench test test-quick gpu-check lint docs
 

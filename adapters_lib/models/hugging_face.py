@@ -210,10 +210,8 @@ def _describe_processor(network: Any, options: ModelInputOptions, processor: Any
 
 
 def _create_processor(config: Config) -> Any:
-    processor_class = getattr(transformers, config[_TYPE_KEY], None)
-    if not isinstance(processor_class, type) or not issubclass(
-        processor_class, transformers.BaseImageProcessor
-    ):
+    processor_class: Any = getattr(transformers, config[_TYPE_KEY], None)
+    if transformers.BaseImageProcessor not in getattr(processor_class, "__mro__", ()):
         raise ValueError(f"transformers has no image processor {config[_TYPE_KEY]!r}. Upgrade it.")
     return processor_class.from_dict({k: v for k, v in config.items() if k != _TYPE_KEY})
 
