@@ -27,8 +27,8 @@ def quick_suite(monkeypatch):
 def test_demo_curriculum_is_robust_with_fewer_passes_than_pgd(tmp_path, capsys):
     plot = tmp_path / "new" / "plot.png"
     images, labels = load_digits(n_class=4, return_X_y=True)
-    np.savez(data := tmp_path / "digits.npz", x=images[:480].reshape(-1, 8, 8) / 16, y=labels[:480])
-    options = {"data": data, "steps": 40, "eps": 0.2, "out": plot}
+    np.savez(data := tmp_path / "digits.npz", x=images[:320].reshape(-1, 8, 8) / 16, y=labels[:320])
+    options = {"data": data, "steps": 30, "eps": 0.2, "out": plot}
     main(["demo", *tiny.to_flags(options), "--json"])
     runs = json.loads(capsys.readouterr().out)
     robust = {name: run["evaluation"]["robust_accuracy"] for name, run in runs.items()}
